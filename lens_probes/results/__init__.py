@@ -1,0 +1,1 @@
+"""Rows, intervals, saving, figures and the report. Nothing here sees a model."""

@@ -1,0 +1,1 @@
+"""Examples, named tasks, file reading, tokens and spans."""

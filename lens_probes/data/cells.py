@@ -1,0 +1,98 @@
+"""The value in one cell, as text, as a list or as something that JSON can hold."""
+
+from __future__ import annotations
+
+import ast
+import json
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+_STRING = r"""(?:'(?:[^'\\\n]|\\[^\n])*'|"(?:[^"\\\n]|\\[^\n])*")"""
+_ITEM = rf"{_STRING}|-?\d++(?:\.\d+)?"
+# Python's and NumPy's ways to print a list; NumPy's has no commas.
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Numeral(float):
+    """A number that remembers how it was written, so that the answer 3.10 is not 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+@dataclass(frozen=True)
+class Unclear:
+    """A spreadsheet cell whose text cannot be known. That matters only if the cell is used."""
+
+    shown: str
+    cause: str
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    """One value as it was written, without the space around it."""
+    if is_empty(value):
+        return ""
+    if isinstance(value, str):
+        if _SURROGATE.search(value):
+            raise ValueError(f"{value[:60]!r} holds half of a Unicode character. Repair the text.")
+        return value.strip()
+    if isinstance(value, Unclear):
+        raise ValueError(
+            f"the cell {value.shown!r} {value.cause}. Format it as text and type it in again."
+        )
+    if isinstance(value, Numeral):
+        return value.text
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
+    if isinstance(value, int | Decimal):
+        return str(value)
+    raise ValueError(f"expected text, but found the {type(value).__name__} {value!r:.80}.")
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, also where a table holds it as JSON or as Python prints it; otherwise None."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, str) or not (text := value.strip()).startswith("["):
+        return None
+    try:
+        return list(json.loads(text, parse_float=Numeral))
+    except (ValueError, RecursionError):
+        pass
+    if _PRINTED_LIST.fullmatch(text):
+        try:
+            items = re.findall(_ITEM, text)
+            return [ast.literal_eval(item) if item[0] in "'\"" else item for item in items]
+        except SyntaxError:
+            pass
+    if re.match(r"""\[\s*["'“‘{]""", text):
+        raise ValueError(f'{text[:60]!r} starts a list but is not one. Write ["one", "two"].')
+    return None
+
+
+def as_strings(value: Any) -> list[str]:
+    """The texts in a cell that holds one or a list of them, without the empty ones."""
+    items = as_list(value)
+    return [text for item in ([value] if items is None else items) if (text := as_text(item))]
+
+
+def as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(name): as_json(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_json(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Unclear):
+        return value.shown
+    return value if value is None or isinstance(value, str | int) else str(value)

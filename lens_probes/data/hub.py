@@ -1,0 +1,39 @@
+"""Where named data comes from: the Hugging Face hub, or the folder in LENS_PROBES_DATA."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+FOLDER_VARIABLE = "LENS_PROBES_DATA"
+
+
+def local_file(name: str, split: str, suffix: str = ".jsonl") -> Path | None:
+    """The file `$LENS_PROBES_DATA/name/split.suffix`, or None if the variable is not set."""
+    folder = os.environ.get(FOLDER_VARIABLE)
+    if not folder:
+        return None
+    path = Path(folder).expanduser() / name / f"{split}{suffix}"
+    if not path.is_file():
+        splits = sorted(file.stem for file in path.parent.glob(f"*{suffix}"))
+        present = f" The splits there are {splits}." if splits else ""
+        raise FileNotFoundError(
+            f"{FOLDER_VARIABLE} is set, but {path} does not exist.{present} "
+            "Add the file, or unset the variable to use the Hugging Face hub."
+        )
+    return path
+
+
+def download(name: str, repository: str, config: str | None, split: str, **options: Any) -> Any:
+    """One split of a data set on the hub, through `datasets` and its cache."""
+    import datasets
+
+    try:
+        return datasets.load_dataset(repository, config, split=split, **options)
+    except OSError as error:
+        raise ConnectionError(
+            f"Could not get {name!r} ({repository}) from the Hugging Face hub: "
+            f"{' '.join(str(error).split())[:200]} Without internet, set {FOLDER_VARIABLE} to a "
+            f"folder that holds a copy under {name}/, or pass a file."
+        ) from error

@@ -1,0 +1,105 @@
+"""Running text, for calibration and perplexity."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from lens_probes.data.decoding import read_text
+from lens_probes.data.files import TABLE_SUFFIXES, read_table
+from lens_probes.data.frames import is_frame, read_frame
+from lens_probes.data.hub import download, local_file
+from lens_probes.data.rows import to_texts
+
+HELD_OUT = {"wikitext2": "test", "c4": "validation"}
+C4_SHARDS = {
+    "train": "en/c4-train.00000-of-01024.json.gz",
+    "validation": "en/c4-validation.00000-of-00008.json.gz",
+}
+# Few C4 documents fill a 2,048-token window, so calibration needs many to choose from.
+C4_DOCUMENTS = {"train": 10_000, "validation": 1_100}
+
+
+def load_text(
+    source: Any,
+    *,
+    split: str | None = None,
+    column: str | None = None,
+    encoding: str | None = None,
+) -> list[str]:
+    """Load a list of texts.
+
+    Args:
+        source: `"wikitext2"`, `"c4"`, a file, a `datasets.Dataset` or a DataFrame. A plain text
+            file is one document; a table has one in each row.
+        split: By default `"test"` for WikiText-2 and `"validation"` for C4.
+        column: The column of a table that holds the text, if its name is not a usual one.
+        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+    """
+    if isinstance(source, str) and source in HELD_OUT:
+        return (_wikitext2 if source == "wikitext2" else _c4)(split or HELD_OUT[source])
+    if is_frame(source):
+        return _some(to_texts(read_frame(source, split), column), "The table")
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"Give a text's name, a file or a table, not a {type(source).__name__}.")
+    path = Path(os.path.expanduser(source))
+    if not os.path.isfile(path):
+        looks_like_path = not isinstance(source, str) or path.suffix[1:].isalnum()
+        raise (FileNotFoundError if looks_like_path else ValueError)(
+            f"{os.fspath(source)[:200]!r} is neither a file nor a named text "
+            f"({', '.join(HELD_OUT)}). Literal texts go in a list."
+        )
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        columns = {"prompt": column} if column else None
+        table = read_table(path, split=split, columns=columns, encoding=encoding)
+        return _some(to_texts(table, column), str(path))
+    if split is not None or column is not None:
+        raise ValueError(f"{path} is plain text. Leave out split= and column=.")
+    return _some([read_text(path, encoding)], str(path))
+
+
+def as_texts(source: Any, purpose: Literal["calibration", "perplexity"]) -> list[str]:
+    """The texts that a `calibration` or `text` argument stands for.
+
+    A name means its training split for calibration, and its held-out split for perplexity. A list
+    holds literal texts.
+    """
+    if isinstance(source, str) and source in HELD_OUT:
+        return load_text(source, split="train" if purpose == "calibration" else None)
+    if isinstance(source, str | os.PathLike) or is_frame(source):
+        return load_text(source)
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+        raise TypeError(f"The {purpose} text is a name, a file or a list, not {source!r:.80}.")
+    texts = list(source)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise TypeError(f"Item {index} of the {purpose} texts is {text!r:.80}, not text.")
+    return _some(texts, f"The {purpose} list")
+
+
+def _some(texts: list[str], origin: str) -> list[str]:
+    if not any(text.strip() for text in texts):
+        raise ValueError(f"{origin} holds no text. Give at least one document.")
+    return texts
+
+
+def _wikitext2(split: str) -> list[str]:
+    if path := local_file("wikitext2", split, ".txt"):
+        # The hub's rows: a line keeps its newline, and a blank line is the empty string.
+        lines = read_text(path).removesuffix("\n").split("\n")
+        return [line + "\n" if line.strip() else "" for line in lines]
+    rows = download("wikitext2", "Salesforce/wikitext", "wikitext-2-raw-v1", split)
+    return [row["text"] for row in rows]
+
+
+def _c4(split: str) -> list[str]:
+    if path := local_file("c4", split):
+        return to_texts(read_table(path), "text")
+    if split not in C4_SHARDS:
+        raise ValueError(f"c4 has no split {split!r}. Choose from {list(C4_SHARDS)}.")
+    shard = {split: C4_SHARDS[split]}
+    rows = download("c4", "allenai/c4", None, split, data_files=shard, streaming=True)
+    return [row["text"] for row in islice(rows, C4_DOCUMENTS[split])]

@@ -1,0 +1,237 @@
+"""From examples to token ids: BOS, chat templates, the answer's space, and spans."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from lens_probes.data.example import Example, Range, Task
+
+
+@dataclass(frozen=True)
+class Item:
+    """One sequence for the model to run.
+
+    Attributes:
+        ids: The tokens that are fed: the prompt, then any answer tokens.
+        n_prompt: How many of them are the prompt, BOS included.
+        reads: The positions whose output is wanted.
+        targets: The token to score at each of those, if any.
+        spans: Token positions by name.
+        template: Which examples align with this one token by token.
+        draw: Tells repeats of one prompt apart when sampling.
+        label: How an error names this item.
+    """
+
+    ids: tuple[int, ...]
+    n_prompt: int
+    reads: tuple[int, ...]
+    targets: tuple[int, ...] = ()
+    spans: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
+    template: str | None = None
+    draw: int = 0
+    label: str = field(default="", compare=False)
+    example: Example | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, ids: Sequence[int], label: str = "") -> Item:
+        """A prompt that is read at its last token."""
+        return cls(tuple(ids), len(ids), (len(ids) - 1,), label=label)
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.ids[: self.n_prompt]
+
+    def extended(self, tokens: Sequence[int]) -> Item:
+        """With more tokens fed, and read at the last."""
+        ids = (*self.ids, *tokens)
+        return replace(self, ids=ids, reads=(len(ids) - 1,), targets=())
+
+    def scoring(self, targets: Sequence[int]) -> Item:
+        """With these tokens teacher-forced after it."""
+        reads = tuple(range(len(self.ids) - 1, len(self.ids) + len(targets) - 1))
+        return replace(self, ids=(*self.ids, *targets[:-1]), reads=reads, targets=tuple(targets))
+
+    def truncated(self, length: int) -> Item:
+        """With tokens dropped from the left until it fits."""
+        cut = len(self.ids) - length
+        if cut <= 0:
+            return self
+        if min(self.reads) < cut:
+            raise ValueError(
+                f"The answer of {self.label} alone exceeds the context of {length} tokens."
+            )
+        spans = {name: tuple(p - cut for p in at if p >= cut) for name, at in self.spans.items()}
+        reads = tuple(position - cut for position in self.reads)
+        return replace(
+            self, ids=self.ids[cut:], n_prompt=self.n_prompt - cut, reads=reads, spans=spans
+        )
+
+
+def labelled(tasks: Sequence[Task]) -> list[tuple[Example, str]]:
+    """All examples, each with the words by which an error names it."""
+    return [
+        (example, f"example {i} of {task.name}") for task in tasks for i, example in enumerate(task)
+    ]
+
+
+class Encoder:
+    """Tokenises with an explicit BOS setting, whatever the tokenizer would add by itself."""
+
+    def __init__(self, tokenizer: Any, *, bos: bool) -> None:
+        self.tokenizer = tokenizer
+        self.bos = bos
+        self.start: int = tokenizer.bos_token_id
+        if self.start is None:
+            self.start = tokenizer.eos_token_id
+        added = tokenizer.added_tokens_decoder.values()
+        self._markers = tuple(token.content for token in added if token.content.strip())
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def document(self, text: str) -> list[int]:
+        """Running text, with BOS if it is on."""
+        return [self.start] * self.bos + self.encode(text)
+
+    def literal(self, text: str) -> tuple[int, ...]:
+        """A prompt exactly as it is, trailing spaces included."""
+        return self._item(Example(text), text, "the prompt", allow_empty=True).ids
+
+    def prompts(self, tasks: Sequence[Task]) -> list[Item]:
+        return [self.prompt(example, label) for example, label in labelled(tasks)]
+
+    def prompt(self, example: Example, label: str = "the example") -> Item:
+        """The prompt alone. Trailing spaces are dropped: they belong to the next word."""
+        return self._item(example, _trimmed(example, self._render(example)), label)
+
+    def answers(self, example: Example, answers: Sequence[str], label: str) -> list[Item]:
+        """The prompt with each answer to score, joined by the space that it needs."""
+        text = self._render(example)
+        if "continuation" in example.meta:
+            shared = " " + example.meta["continuation"]
+            return [self.pair(example, text + answer, shared, label) for answer in answers]
+        if example.meta.get("verbatim"):
+            return [self.pair(example, text, " " + answer, label) for answer in answers]
+        prompt, items = self.prompt(example, label), []
+        context = _trimmed(example, text)
+        for answer in (answer.strip(" ") for answer in answers):
+            if not answer:
+                raise ValueError(f"An answer or choice of {label} is empty.")
+            spaced = context != text or self._needs_space(text, answer)
+            items.append(prompt.scoring(self._after(context, " " * spaced + answer)))
+        return items
+
+    def first_token(self, item: Item) -> Item:
+        """Score only the answer's first token, reading past any that is bare white space."""
+        visible = (i for i, token in enumerate(item.targets) if self.decode([token]).strip())
+        index = next(visible, 0)
+        read = item.reads[index]
+        return replace(
+            item, ids=item.ids[: read + 1], reads=(read,), targets=(item.targets[index],)
+        )
+
+    def pair(self, example: Example, context: str, continuation: str, label: str) -> Item:
+        """lm-eval's rule: white space at the end of the context moves to the continuation."""
+        stripped = context.rstrip()
+        whole, own = self.encode(context + continuation), self.encode(stripped)
+        item = self._item(example, stripped, label, allow_empty=True)
+        return item.scoring(whole[len(own) :] or self.encode(continuation))
+
+    def _after(self, context: str, continuation: str) -> list[int]:
+        own, whole = self.encode(context), self.encode(context + continuation)
+        if whole[: len(own)] == own and len(whole) > len(own):
+            return whole[len(own) :]
+        return self.encode(continuation)  # The two would merge into one token.
+
+    @cached_property
+    def _chat_lacks_bos(self) -> bool:
+        turn = Example([{"role": "user", "content": "a"}])
+        return (
+            bool(self.tokenizer.chat_template) and self.encode(self._render(turn))[0] != self.start
+        )
+
+    def _needs_space(self, text: str, answer: str) -> bool:
+        if not text or text[-1].isspace() or answer[0].isspace() or text.endswith(self._markers):
+            return False
+        opens = text[-1] in "([{“‘" or (text[-1] in "\"'" and text[-2:-1] in ("", " ", "\n"))
+        closes = answer[0] in ".,;:!?)]}" and not answer[1:2].isalnum()
+        unspaced = unicodedata.name(text[-1], "").startswith(
+            ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI")
+        )
+        return not (opens or closes or unspaced)
+
+    def _render(self, example: Example) -> str:
+        if isinstance(example.prompt, str):
+            return example.prompt
+        if not self.tokenizer.chat_template:
+            raise ValueError("This model has no chat template. Give the prompt as plain text.")
+        prefilled = example.prompt[-1]["role"] == "assistant"
+        return str(
+            self.tokenizer.apply_chat_template(
+                list(example.prompt),
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+            )
+        )
+
+    def _item(self, example: Example, text: str, label: str, *, allow_empty: bool = False) -> Item:
+        ids = self.encode(text)
+        if not ids and not (allow_empty or self.bos):
+            raise ValueError(f"The prompt of {label} is empty.")
+        templated = (
+            not isinstance(example.prompt, str)
+            or ids[:1] == [self.start]
+            or (text.startswith(self._markers) and self._chat_lacks_bos)
+        )
+        lead = int(not ids or (self.bos and not templated))
+        spans = self._spans(example, text, lead) if example.spans else {}
+        template = example.meta.get("template")
+        return replace(
+            Item.of([self.start] * lead + ids, label),
+            spans=spans,
+            template=None if template is None else str(template),
+            example=example,
+        )
+
+    def _spans(self, example: Example, text: str, lead: int) -> dict[str, tuple[int, ...]]:
+        if not self.tokenizer.is_fast:
+            raise ValueError("Spans need a fast tokenizer, which knows each token's characters.")
+        offsets = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        shift = self._shift(example, text)
+
+        def covering(ranges: list[Range]) -> tuple[int, ...]:
+            return tuple(
+                lead + index
+                for index, (first, last) in enumerate(offsets["offset_mapping"])
+                if any(first < end + shift and last > start + shift for start, end in ranges)
+            )
+
+        return {name: covering(example.ranges(name)) for name in example.spans}
+
+    def _shift(self, example: Example, rendered: str) -> int:
+        """Where the example's text begins in the rendered chat."""
+        if isinstance(example.prompt, str):
+            return 0
+        content = example.text.strip()
+        # Searching for the text itself could hit the template's own words.
+        marked = self._render(replace(example, spans={}).wrap("\0{prompt}"))
+        found = rendered.find(content, max(marked.rfind("\0"), 0))
+        if found < 0:
+            raise ValueError(f"The chat template rewrites {content[:60]!r}, so its spans are lost.")
+        return found - example.text.index(content)
+
+
+def _trimmed(example: Example, text: str) -> str:
+    """Without trailing spaces, unless a chat template put them there."""
+    own = isinstance(example.prompt, str) or example.prompt[-1]["role"] == "assistant"
+    return text.rstrip(" ") if own else text

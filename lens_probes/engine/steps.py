@@ -1,0 +1,52 @@
+"""Next-token logits, step by step. Send `{row: token}` for the rows that go on."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_probes.data.tokens import Item
+from lens_probes.engine.batches import Batch
+from lens_probes.engine.passes import plain_passes
+from lens_probes.engine.plan import Plan, edited
+from lens_probes.models.attention import KeyValueCache
+from lens_probes.models.network import Network
+from lens_probes.models.packing import all_packed
+
+Steps = Generator[Float[Tensor, "row vocab"], dict[int, int], None]
+
+
+def cached_steps(net: Network, items: Sequence[Item], plan: Plan, *, share: bool) -> Steps:
+    """With the key-value cache. Edits follow absolute positions, as they do without it."""
+    batch = Batch(items, plan.markers, share=share, left=True)
+    frame, cache = batch.frame, KeyValueCache(net, len(items))
+    with (
+        edited(net, plan, lambda: frame),
+        all_packed(net, batch.packing) if batch.packing else nullcontext(),
+    ):
+        resid = net.run_blocks(
+            batch.tokens, **cache.arguments(frame.positions, batch.tokens.shape[1])
+        )
+    last = resid.flatten(0, 1)[batch.nodes[batch.read_row].to(resid.device)]
+    while True:
+        chosen = yield net.unembed(last)
+        if len(chosen) < len(last):
+            cache.keep(torch.tensor(list(chosen)))
+        frame.advance(list(chosen))
+        tokens = torch.tensor(list(chosen.values()))[:, None]
+        with edited(net, plan, lambda: frame):
+            last = net.run_blocks(tokens, **cache.arguments(frame.positions, 1))[:, -1]
+
+
+def uncached_steps(net: Network, items: Sequence[Item], plan: Plan, *, whole: bool) -> Steps:
+    """Running every token again at each step, so that a user's hook sees all positions."""
+    plans = [replace(plan, weights={})]
+    while True:
+        (state,) = plain_passes(net, Batch(items, share=False), plans, (), whole=whole)
+        chosen = yield state.per_read(state.logits())
+        items = [items[row].extended([token]) for row, token in chosen.items()]

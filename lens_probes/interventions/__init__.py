@@ -1,0 +1,1 @@
+"""Things done to a model: head edits, knockout, pruning, and hooks of your own."""

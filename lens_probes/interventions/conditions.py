@@ -1,0 +1,62 @@
+"""Read the `interventions` argument of a readout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lens_probes.engine.plan import Intervention, Plan
+from lens_probes.engine.runner import Condition, Runner
+from lens_probes.models.custom_hooks import effective
+from lens_probes.models.network import Hook
+
+InterventionLike = Intervention | Hook | Sequence[Intervention | Hook]
+Interventions = Mapping[str, InterventionLike] | None
+
+
+@dataclass(frozen=True, repr=False)
+class UserHook(Intervention):
+    """A TransformerLens `(hook_name, fn)` pair. It sees unpadded `[batch, pos, ...]` tensors."""
+
+    name: str
+    function: Callable[..., Any]
+
+    def __repr__(self) -> str:
+        return (
+            f"({self.name!r}, {getattr(self.function, '__name__', type(self.function).__name__)})"
+        )
+
+    def plan(self, runner: Runner) -> Plan:
+        hooks = effective(
+            runner.net, (self.name, self.function), lambda site: not runner.checks.writes(site)
+        )
+        return Plan(hooks=tuple(hooks))
+
+
+def as_condition(value: Any) -> Condition:
+    if isinstance(value, Intervention):
+        return (value,)
+    if isinstance(value, list | tuple):
+        if len(value) == 2 and isinstance(value[0], str) and callable(value[1]):
+            return (UserHook(*value),)
+        if not value:
+            raise ValueError("An empty list of interventions would do nothing.")
+        return tuple(part for entry in value for part in as_condition(entry))
+    raise TypeError(
+        f"Expected an intervention, a (hook_name, fn) pair or a list of those, not {value!r}."
+    )
+
+
+def as_conditions(interventions: Interventions) -> dict[str, Condition]:
+    """Conditions by name, with the untouched model first, as `"clean"`."""
+    if interventions is not None and not isinstance(interventions, Mapping):
+        raise TypeError(
+            "interventions maps names to interventions, as in {'no 9.9': scale_heads('9.9')}."
+        )
+    conditions: dict[str, Condition] = {"clean": ()}
+    for name, value in (interventions or {}).items():
+        if not isinstance(name, str) or name == "clean":
+            raise ValueError(f"{name!r} cannot name a condition: use text other than 'clean'.")
+        conditions[name] = as_condition(value)
+    return conditions

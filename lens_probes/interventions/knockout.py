@@ -1,0 +1,157 @@
+"""Attention knockout: forbid some tokens to attend to others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_probes.arguments import one_of
+from lens_probes.data.tokens import Item
+from lens_probes.engine.plan import Edit, Frame, Intervention, Plan
+from lens_probes.engine.runner import Runner
+from lens_probes.head import Head, Heads, as_heads
+from lens_probes.interventions.positions import Positions, Where
+
+
+def knockout(
+    keys: Positions,
+    *,
+    queries: Positions = "later",
+    layers: int | Iterable[int] | None = None,
+    heads: Heads | None = None,
+    when: Literal["before_softmax", "after_softmax"] = "before_softmax",
+) -> Knockout:
+    """Block attention from `queries` to `keys` (Geva et al. 2023).
+
+    Before the softmax the scores become -inf and the rest of the row takes up their weight, so
+    nothing of a blocked token gets through. After it the weights are zeroed and not renormalised,
+    and the blocked tokens still leak through the denominator. Blocking position 0 also removes the
+    attention sink, which disturbs most models whatever the token means.
+
+    Args:
+        keys: The positions that may not be attended to.
+        queries: The positions that may not attend. `"later"` is every token after each key.
+        layers: All unless given.
+        heads: Only these heads, as `(layer, head)` or `"9.6"`. Give this or `layers`.
+    """
+    one_of("when", when, ("before_softmax", "after_softmax"))
+    if layers is not None and heads is not None:
+        raise ValueError("Give layers or heads, not both: a head already names its layer.")
+    chosen = (
+        None
+        if layers is None
+        else tuple(sorted(set(layers if isinstance(layers, Iterable) else [layers])))
+    )
+    if chosen == ():
+        raise ValueError("No layers were given, so the knockout would do nothing. None means all.")
+    later = isinstance(queries, str) and queries == "later"
+    edges = Edges(Where.of(keys), None if later else Where.of(queries))
+    return Knockout(edges, chosen, None if heads is None else as_heads(heads), when)
+
+
+@dataclass(frozen=True)
+class Edges:
+    """The (query, key) pairs to block. No queries means every later token."""
+
+    keys: Where
+    queries: Where | None
+
+    def check(self, items: Sequence[Item]) -> None:
+        blocked = False
+        for item in items:
+            keys = self.keys.among_fed(item)
+            if self.queries is None:
+                blocked |= bool(keys) and keys[0] < len(item.ids) - 1
+                continue
+            queries = self.queries.among_fed(item)
+            blocked |= bool(keys and queries) and keys[0] <= queries[-1]
+            if queries and keys[: queries[0] + 1] == list(range(queries[0] + 1)):
+                raise ValueError(
+                    f"This knockout leaves position {queries[0]} of {item.label} nothing to attend "
+                    "to. Leave it at least one key, such as itself."
+                )
+        if not blocked:
+            raise ValueError(
+                f"No query comes after keys={self.keys} here, so the knockout cannot take effect."
+            )
+
+    def mask(self, frame: Frame, n_queries: int, n_keys: int) -> Tensor:
+        """True where blocked, as `[batch, query, key]`."""
+        query, key = frame.positions[:, -n_queries:, None], frame.positions[:, None, -n_keys:]
+        is_key = frame.codes(self.keys, n_keys)[:, None] > 0
+        if self.queries is None:
+            return is_key & (query > key)
+        return is_key & (frame.codes(self.queries, n_queries)[:, :, None] > 0) & (query >= key)
+
+
+@dataclass(frozen=True, repr=False)
+class Knockout(Intervention):
+    edges: Edges
+    layers: tuple[int, ...] | None
+    heads: tuple[Head, ...] | None
+    when: str
+
+    def __repr__(self) -> str:
+        heads = self.heads and [str(head) for head in self.heads]
+        queries = self.edges.queries or "'later'"
+        return (
+            f"knockout({self.edges.keys}, queries={queries}, layers={self.layers}, heads={heads}, "
+            f"when={self.when!r})"
+        )
+
+    @property
+    def _markers(self) -> tuple[Where, ...]:
+        return tuple(where for where in (self.edges.keys, self.edges.queries) if where is not None)
+
+    @property
+    def needs_examples(self) -> bool:
+        return any(where.needs_examples for where in self._markers)
+
+    def plan(self, runner: Runner) -> Plan:
+        net = runner.net
+        net.check_layers(self.layers or ())
+        net.check_heads(self.heads or ())
+        heads = self.heads or [
+            head for head in net.heads if self.layers is None or head.layer in self.layers
+        ]
+        options = ("scores", "mask") if self.when == "before_softmax" else ("pattern",)
+        site = next((site for site in options if runner.checks.writes(site)), None)
+        if site is None:
+            remedy = " Use when='before_softmax'." if self.when == "after_softmax" else ""
+            raise ValueError(
+                f"Knockout {self.when.replace('_', ' the ')} does not take effect on "
+                f"{net.name}.{remedy}"
+            )
+        edits = []
+        for layer in sorted({head.layer for head in heads}):
+            own = sorted(head.head for head in heads if head.layer == layer)
+            edits.append(
+                Edit(
+                    layer, site, (self.edges, tuple(own)), partial(self._block, own), self._markers
+                )
+            )
+        return Plan(tuple(edits), checks=(self.edges.check,))
+
+    def _block(
+        self, heads: list[int], values: Float[Tensor, "batch head query key"], frame: Frame
+    ) -> Float[Tensor, "batch head query key"]:
+        chosen = torch.zeros(values.shape[1], 1, 1, dtype=torch.bool)
+        chosen[heads] = True
+        blocked = self.edges.mask(frame, *values.shape[2:])[:, None].to(values.device) & chosen.to(
+            values.device
+        )
+        if self.when == "after_softmax":
+            return values.masked_fill(blocked, 0.0)
+        values = values.masked_fill(blocked, -torch.inf)
+        # A sliding window, or a second knockout, can empty a row that passed the check on items.
+        if ((values.amax(-1) < torch.finfo(values.dtype).min / 2) & blocked.any(-1)).any():
+            raise ValueError(
+                "This knockout leaves a token nothing to attend to. Leave it at least itself."
+            )
+        return values

@@ -1,0 +1,202 @@
+"""Magnitude, Wanda and SparseGPT on one matrix, as pure functions of tensors."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from lens_probes.arguments import one_of
+
+Method = Literal["wanda", "sparsegpt", "magnitude"]
+METHODS: tuple[Method, ...] = ("wanda", "sparsegpt", "magnitude")
+Sparsity = float | tuple[int, int]  # A fraction, or n zeros in every m inputs.
+BLOCK = 128
+
+
+def as_methods(given: Any) -> list[Method]:
+    """One method or several, without repeats."""
+    methods: list[Any] = [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
+    for method in methods:
+        one_of("method", method, METHODS)
+    return methods
+
+
+def as_sparsity(value: object) -> Sparsity:
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+):(\d+)", value.strip())):
+        n, m = int(match[1]), int(match[2])
+        if 0 < n < m:
+            return n, m
+    elif isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < 1:
+        return float(value)
+    raise ValueError(
+        f"sparsity={value!r} must be a fraction from 0 up to 1, or 'n:m' with 0 < n < m."
+    )
+
+
+def prune_matrix(
+    weight: Float[Tensor, "out in"],
+    inputs: Float[Tensor, "token in"],
+    method: Method,
+    *,
+    sparsity: float | str = 0.5,
+) -> Float[Tensor, "out in"]:
+    """Prune one matrix, given a sample of its inputs: the step that `prune` repeats for a whole model."""
+    one_of("method", method, METHODS)
+    level, inputs = as_sparsity(sparsity), inputs.detach().float()
+    if weight.ndim != 2 or inputs.ndim != 2 or weight.shape[1] != inputs.shape[1]:
+        raise ValueError(
+            f"Expected [out, in] and [token, in], not {list(weight.shape)} and {list(inputs.shape)}."
+        )
+    if not (weight.isfinite().all() and inputs.isfinite().all()):
+        raise ValueError("The weight or the inputs hold NaN or infinity.")
+    if method == "magnitude" or level == 0:
+        return magnitude(weight.detach(), level)
+    if method == "wanda":
+        return wanda(weight.detach(), inputs.norm(dim=0), level)
+    return sparsegpt(weight.detach(), Curvature.of(inputs.T @ inputs), level)
+
+
+def magnitude(weight: Float[Tensor, "out in"], sparsity: Sparsity) -> Float[Tensor, "out in"]:
+    """Zero the smallest weights, comparing the whole matrix."""
+    return weight.masked_fill(_lowest_overall(weight.abs().float(), sparsity), 0)
+
+
+def wanda(
+    weight: Float[Tensor, "out in"], input_norms: Float[Tensor, "in"], sparsity: Sparsity
+) -> Float[Tensor, "out in"]:
+    """Zero the lowest |weight| × input norm, comparing within each output row (Sun et al. 2023)."""
+    scores = (weight.abs().float() * input_norms).contiguous()
+    if isinstance(sparsity, tuple):
+        return weight.masked_fill(_lowest_in_groups(scores, *sparsity), 0)
+    return weight.masked_fill(_lowest_in_rows(scores, int(sparsity * scores.shape[1])), 0)
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """What SparseGPT needs of a Hessian H. All matrices that read the same input share one.
+
+    Attributes:
+        factor: Upper-triangular U with (H + damping)⁻¹ = UᵀU.
+        dead: Inputs that were zero throughout the calibration.
+        damping: The share of H's mean diagonal that was added to make it invertible.
+    """
+
+    factor: Float[Tensor, "in in"]
+    dead: Bool[Tensor, "in"]
+    damping: float
+
+    @classmethod
+    def of(cls, hessian: Float[Tensor, "in in"], damping: float = 0.01) -> Curvature:
+        """Factorise H, of which only the upper triangle is read. Damping grows until that works."""
+        dead = hessian.diagonal() == 0
+        diagonal = hessian.diagonal().masked_fill(dead, 1.0)
+        while damping <= 100:
+            # H = RRᵀ with R upper triangular is Cholesky on the reversed H, and then U = R⁻¹.
+            reverse = hessian.flip(0, 1)
+            reverse.diagonal().copy_((diagonal + damping * diagonal.mean()).flip(0))
+            lower, failed = torch.linalg.cholesky_ex(reverse)
+            if not failed and (factor := _invert_upper(lower.flip(0, 1))).isfinite().all():
+                return cls(factor, dead, damping)
+            damping = max(10 * damping, 1e-4)
+        raise ValueError(
+            "The calibration's Hessian cannot be inverted. Use more, or more varied, text."
+        )
+
+
+def sparsegpt(
+    weight: Float[Tensor, "out in"], curvature: Curvature, sparsity: Sparsity
+) -> Float[Tensor, "out in"]:
+    """Prune column by column, and correct the later columns for the error (Frantar and Alistarh 2023)."""
+    columns = weight.T.to(torch.float32, copy=True).contiguous()
+    columns[curvature.dead] = 0
+    group = sparsity[1] if isinstance(sparsity, tuple) else 1
+    size, stride = max(BLOCK // group, 1) * group, max(16 // group, 1) * group
+    for first in range(0, len(columns), size):
+        here = slice(first, first + size)
+        block, factor = columns[here], curvature.factor[here, here]
+        scale = factor.diagonal()[:, None]
+        if not isinstance(sparsity, tuple):
+            pruned = _lowest_overall((block / scale) ** 2, sparsity)
+        else:
+            pruned = torch.zeros_like(block, dtype=torch.bool)
+        errors = torch.empty_like(block)
+        # Corrections wait, within a block as between blocks, until one product can make them all.
+        for start in range(0, len(block), stride):
+            end = start + stride
+            for j in range(start, min(end, len(block))):
+                if isinstance(sparsity, tuple) and j % group == 0:
+                    scores = (block[j : j + group] / scale[j : j + group]) ** 2
+                    pruned[j : j + group] = _lowest_in_groups(scores.T, *sparsity).T
+                torch.mul(block[j] / scale[j], pruned[j], out=errors[j])
+                block[j + 1 : end].addr_(factor[j, j + 1 : end], errors[j], alpha=-1)
+            block[end:].addmm_(factor[start:end, end:].T, errors[start:end], alpha=-1)
+        block.masked_fill_(pruned, 0)
+        columns[first + size :].addmm_(curvature.factor[here, first + size :].T, errors, alpha=-1)
+    return columns.T.to(weight.dtype)
+
+
+def add_outer_products(
+    hessian: Float[Tensor, "in in"], inputs: Float[Tensor, "token in"], scale: float
+) -> None:
+    """Add scale · Σ xxᵀ to the upper triangle. The lower one, its mirror, is not worth computing."""
+    for first in range(0, len(hessian), 2 * BLOCK):
+        rows = slice(first, first + 2 * BLOCK)
+        hessian[rows, first:].addmm_(inputs[:, rows].T, inputs[:, first:], alpha=scale)
+
+
+def _invert_upper(upper: Float[Tensor, "n n"]) -> Float[Tensor, "n n"]:
+    """By halves, which spends nothing on the zeros of the inverse."""
+    half = len(upper) // 2
+    if half < 2 * BLOCK:
+        identity = torch.eye(len(upper), device=upper.device)
+        return torch.linalg.solve_triangular(upper, identity, upper=True)
+    top, bottom = _invert_upper(upper[:half, :half]), _invert_upper(upper[half:, half:])
+    inverse = torch.block_diag(top, bottom)
+    inverse[:half, half:] = -top @ upper[:half, half:] @ bottom
+    return inverse
+
+
+def _lowest_overall(scores: Float[Tensor, "a b"], sparsity: Sparsity) -> Bool[Tensor, "a b"]:
+    """The authors' rule: all at or below the sorted value at index ⌊s · size⌋, so at least one extra."""
+    if isinstance(sparsity, tuple):
+        return _lowest_in_groups(scores, *sparsity)
+    if sparsity == 0:
+        return torch.zeros_like(scores, dtype=torch.bool)
+    return scores <= _sorted_value(scores.reshape(1, -1), int(sparsity * scores.numel()))
+
+
+def _lowest_in_rows(scores: Float[Tensor, "row in"], count: int) -> Bool[Tensor, "row in"]:
+    """The first `count` of a stable sort of each row, found without sorting."""
+    if count == 0:
+        return torch.zeros_like(scores, dtype=torch.bool)
+    threshold = _sorted_value(scores, count - 1)
+    lowest = scores <= threshold
+    rows = lowest.sum(1) > count
+    tied = scores[rows] == threshold[rows]
+    room = count - (scores[rows] < threshold[rows]).sum(1, keepdim=True)
+    lowest[rows] &= ~tied | (tied.cumsum(1) <= room)
+    return lowest
+
+
+def _lowest_in_groups(scores: Float[Tensor, "out in"], n: int, m: int) -> Bool[Tensor, "out in"]:
+    groups = rearrange(scores, "out (group m) -> (out group) m", m=m)
+    lowest = groups.argsort(dim=1, stable=True)[:, :n]
+    return (
+        torch.zeros(groups.shape, dtype=torch.bool, device=scores.device)
+        .scatter_(1, lowest, True)
+        .view(scores.shape)
+    )
+
+
+def _sorted_value(scores: Float[Tensor, "row n"], index: int) -> Float[Tensor, "row 1"]:
+    if scores.device.type == "cpu":  # NumPy selects with vector instructions.
+        return torch.from_numpy(np.partition(scores.numpy(), index)[:, index : index + 1])
+    return scores.kthvalue(index + 1, dim=1, keepdim=True).values

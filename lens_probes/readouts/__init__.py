@@ -1,0 +1,1 @@
+"""Measure examples under named interventions, and return paired rows."""

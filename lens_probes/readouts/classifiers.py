@@ -1,0 +1,147 @@
+"""Logistic probes on standardised features, and splits that keep related examples together."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.special import expit, logit
+from sklearn import config_context
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedGroupKFold
+from threadpoolctl import threadpool_limits
+
+from lens_probes.data.example import Example
+from lens_probes.readouts.answers import normalise
+from lens_probes.results.intervals import auroc
+
+Features = Float[np.ndarray, "example layer d_model"]
+Labels = Bool[np.ndarray, "example"]
+
+
+def fit(
+    features: Float[np.ndarray, "example d_model"], labels: Labels, c: float
+) -> Float[np.ndarray, "d_model+1"]:
+    """Weights on the raw features, then the bias. One class, or none, gives a constant probe."""
+    if labels.all() or not labels.any():
+        return np.append(
+            np.zeros(features.shape[1]), logit((labels.sum() + 0.5) / (len(labels) + 1))
+        )
+    mean, spread = features.mean(0, dtype=float), features.std(0, dtype=float)
+    spread[spread <= 1e-5 * np.abs(mean) + 1e-12] = np.inf  # Constant but for rounding.
+    model = LogisticRegression(C=c, max_iter=500).fit((features - mean) / spread, labels)
+    weight = model.coef_[0] / spread
+    return np.append(weight, model.intercept_[0] - weight @ mean)
+
+
+def predict(
+    probe: Float[np.ndarray, "*layer d_model+1"],
+    features: Float[np.ndarray, "example *layer d_model"],
+) -> np.ndarray:
+    return expit(np.einsum("e...d,...d->e...", features, probe[..., :-1]) + probe[..., -1])
+
+
+@dataclass(frozen=True)
+class CrossValidated:
+    """A probe per fold and layer. Each example is only ever read by the probe that never saw it."""
+
+    probes: Float[np.ndarray, "fold layer d_model+1"]
+    fold: Int[np.ndarray, "example"]
+
+    @classmethod
+    def fit(
+        cls, features: Features, labels: Labels, fold: Int[np.ndarray, "example"], c: float
+    ) -> CrossValidated:
+        layers = range(features.shape[1])
+        with many_small_fits():
+            probes = [
+                [fit(features[fold != k, layer], labels[fold != k], c) for layer in layers]
+                for k in range(fold.max() + 1)
+            ]
+        return cls(np.array(probes), fold)
+
+    def predict(
+        self, features: Features, examples: np.ndarray | None = None
+    ) -> Float[np.ndarray, "example layer"]:
+        """`examples` says which examples the features belong to, if not all."""
+        fold = self.fold if examples is None else self.fold[examples]
+        probabilities = np.empty(features.shape[:2])
+        for k, probe in enumerate(self.probes):
+            probabilities[fold == k] = predict(probe, features[fold == k])
+        return probabilities
+
+
+def choose_layers(
+    features: Features, labels: Labels, fold: Int[np.ndarray, "example"], c: float
+) -> Int[np.ndarray, "example"]:
+    """For each example the best layer, by a cross-validation in which its own fold takes no part."""
+    count, layers = fold.max() + 1, range(features.shape[1])
+    inner = np.empty((count, *features.shape[:2]))
+    with many_small_fits():
+        for first, second in combinations(range(count), 2):
+            train = (fold != first) & (fold != second)
+            probes = np.array([fit(features[train, layer], labels[train], c) for layer in layers])
+            for outer, test in ((first, second), (second, first)):
+                inner[outer, fold == test] = predict(probes, features[fold == test])
+    scores = [
+        [auroc(labels[fold != k], inner[k, fold != k, layer])[0] for layer in layers]
+        for k in range(count)
+    ]
+    return np.nan_to_num(scores).argmax(1)[fold]
+
+
+def split(
+    examples: Sequence[Example], labels: Labels, folds: int, seed: int, name: str
+) -> Int[np.ndarray, "example"]:
+    """A fold for each example. Those with the same question, or the same `meta["group"]`, share one."""
+    keys: dict[tuple[str, str], int] = {}
+    links = [
+        (index, keys.setdefault(key, len(examples) + len(keys)))
+        for index, example in enumerate(examples)
+        for key in [
+            ("text", normalise(example.text)),
+            *([("group", str(example.meta["group"]))] if "group" in example.meta else []),
+        ]
+    ]
+    size = len(examples) + len(keys)
+    graph = coo_array((np.ones(len(links)), tuple(zip(*links, strict=True))), shape=(size, size))
+    groups = connected_components(graph, directed=False)[1][: len(examples)]
+    rarer = min(len(set(groups[labels])), len(set(groups[~labels])))
+    if rarer < 3:
+        raise ValueError(
+            f"A probe needs both classes, each in at least 3 distinct questions, and {name} has "
+            f"{labels.sum()} examples of label 1 (wrong answers) and {(~labels).sum()} of label 0. "
+            "Use more examples."
+        )
+    # Ordered by content, so that the examples' order does not change the folds.
+    order = np.array(sorted(range(len(examples)), key=lambda i: (examples[i].text, labels[i])))
+    numbered = np.unique(groups[order], return_index=True, return_inverse=True)
+    fold = np.empty(len(examples), int)
+    splitter = StratifiedGroupKFold(min(folds, rarer), shuffle=True, random_state=seed)
+    for k, (_, test) in enumerate(splitter.split(order, labels[order], numbered[1][numbered[2]])):
+        fold[order[test]] = k
+    return fold
+
+
+def shuffle(labels: Labels, fold: Int[np.ndarray, "example"], seed: int) -> Labels:
+    """Permute within each fold. Unbalanced folds would push a cross-validated AUROC below chance."""
+    rng, shuffled = np.random.default_rng(seed), labels.copy()
+    for k in range(fold.max() + 1):
+        shuffled[fold == k] = rng.permutation(labels[fold == k])
+    return shuffled
+
+
+@contextmanager
+def many_small_fits() -> Iterator[None]:
+    """Threads only slow fits of this size down."""
+    with threadpool_limits(1), config_context(assume_finite=True), warnings.catch_warnings():
+        warnings.filterwarnings("once", category=ConvergenceWarning)
+        yield

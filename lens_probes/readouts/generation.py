@@ -1,0 +1,165 @@
+"""Let the model answer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Unpack
+
+import pandas as pd
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from lens_probes.arguments import at_least, one_of
+from lens_probes.data.example import Example, Task
+from lens_probes.data.tasks import as_tasks
+from lens_probes.data.tokens import Item
+from lens_probes.engine.decoding import decode
+from lens_probes.engine.pieces import compute
+from lens_probes.engine.runner import Condition, Runner, RunOptions
+from lens_probes.interventions.conditions import Interventions, as_conditions
+from lens_probes.models.network import Model
+from lens_probes.readouts.answers import abstains, answer_span, asked, matches
+from lens_probes.readouts.record import example_index, long_form, name_of, record
+from lens_probes.results.result import Result
+
+Judge = Callable[[Example, str], bool]
+
+
+def generate(
+    model: Model,
+    examples: Any,
+    interventions: Interventions = None,
+    *,
+    max_new_tokens: int = 32,
+    ask: Literal["auto", "as_is", "question", "abstain"] = "auto",
+    stop: Sequence[str] = (),
+    temperature: float = 0.0,
+    seed: int = 0,
+    correct: Judge = matches,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """Continue each prompt, greedily or by seeded sampling.
+
+    Rows: `condition, task, example`, and
+
+    - `text`, `token_ids`: the reply, without the end-of-text token. The text ends before any
+      `stop` string.
+    - `answer`: its first line, found in the same way for right and wrong replies.
+    - `correct`: whether an accepted answer occurs in the text as whole words, ignoring case,
+      accents, punctuation and a leading article. It is missing where the example has no answers.
+    - `abstained`: whether the text says "I don't know" or the like.
+
+    Args:
+        ask: `"question"` treats each prompt as a bare question: it follows one demonstration,
+            in chat turns or, for a base model, up to the end of the line. `"abstain"`
+            also allows "I don't know", by instruction or by demonstrations. `"auto"` is
+            `"question"` for examples of the named question tasks, and `"as_is"` for all else.
+        temperature: 0 is greedy.
+        correct: Your own judge, `fn(example, text) -> bool`.
+    """
+    one_of("ask", ask, ("auto", "as_is", "question", "abstain"))
+    at_least(1, max_new_tokens=max_new_tokens)
+    at_least(0, seed=seed)
+    if not temperature >= 0:
+        raise ValueError(f"temperature={temperature} must be 0 or more.")
+    conditions, tasks = as_conditions(interventions), as_tasks(examples)
+    runner = Runner(model, "hugging_face", **options)
+    settings: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    stop = [stop] if isinstance(stop, str) else list(stop)
+    tables = []
+    for task in tasks:
+        style = style_for(task, ask)
+        posed = (
+            task
+            if style == "as_is"
+            else Task(task.name, (asked(e, style, runner.encoder) for e in task))
+        )
+        by_line = style != "as_is" and isinstance(posed[0].prompt, str)
+        tables.append(
+            replies(
+                runner, posed, conditions, correct=correct, stop=stop + ["\n"] * by_line, **settings
+            )[1]
+        )
+    rows = pd.concat(tables, ignore_index=True).drop(columns=["log_probs", "span"])
+    empty = int((rows["answer"][rows["condition"] == "clean"] == "").sum())
+    doubts = [
+        f"The intact model gave {empty} empty answers. For bare questions, try ask='question'."
+    ] * bool(empty)
+    settings |= {"ask": ask, "stop": stop, "correct": name_of(correct)}
+    return record("generate", rows, runner, tasks, conditions, settings, doubts=doubts)
+
+
+def sample_tokens(
+    model: Model, *, samples: int = 32, length: int = 64, seed: int = 0
+) -> Int[Tensor, "sample pos"]:
+    """Text that the model writes by itself, as token ids: calibration for `prune` with no download."""
+    at_least(1, samples=samples, length=length)
+    runner = Runner(model)
+    items = [replace(Item.of([runner.encoder.start]), draw=draw) for draw in range(samples)]
+    plans = runner.plans([()], items, grow=length - 1)
+    arrays = decode(
+        runner, items, plans, max_new_tokens=length, temperature=1.0, seed=seed, ends=False
+    )
+    return torch.from_numpy(arrays["tokens"][0])
+
+
+def style_for(task: Task, ask: str) -> str:
+    bare = all(example.meta.get("bare_question") is True for example in task)
+    return ask if ask != "auto" else "question" if bare else "as_is"
+
+
+def replies(
+    runner: Runner,
+    task: Task,
+    conditions: Mapping[str, Condition],
+    *,
+    correct: Judge,
+    stop: Sequence[str],
+    **settings: Any,
+) -> tuple[list[Item], pd.DataFrame]:
+    """The prompts' tokens, and rows that also hold each reply's `log_probs` and the answer's `span`."""
+    encoder = runner.encoder
+    seen: Counter[tuple[int, ...]] = Counter()
+    items = []
+    for item in encoder.prompts([task]):
+        items.append(replace(item, draw=seen[item.ids]))
+        seen[item.ids] += 1
+    arrays = compute(runner, decode, items, list(conditions.values()), stop=tuple(stop), **settings)
+    records = []
+    for all_tokens, all_log_probs in zip(arrays["tokens"], arrays["log_probs"], strict=True):
+        for example, padded, log_probs in zip(task, all_tokens, all_log_probs, strict=True):
+            tokens = padded[padded >= 0].tolist()
+            text = encoder.decode(tokens)
+            text = text[: min((text.index(mark) for mark in stop if mark in text), default=None)]
+            span = answer_span(encoder, tokens) if text.strip() else range(0)
+            verdict = (
+                bool(correct(example, text)) if example.answers or correct is not matches else None
+            )
+            answer = text.strip().split("\n")[0].rstrip(" \t\r.,;:!?") if span else ""
+            records.append(
+                (
+                    text,
+                    tokens,
+                    answer,
+                    verdict,
+                    abstains(text),
+                    log_probs[: len(tokens)].tolist(),
+                    span,
+                )
+            )
+    found = pd.DataFrame(
+        records,
+        columns=["text", "token_ids", "answer", "correct", "abstained", "log_probs", "span"],
+    )
+    if found["correct"].isna().any():
+        found["correct"] = found["correct"].astype("boolean")
+    return items, pd.concat(
+        [long_form([{"condition": list(conditions)}, example_index([task])]), found], axis=1
+    )

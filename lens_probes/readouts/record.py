@@ -1,0 +1,97 @@
+"""Turn arrays into a Result that says how to repeat the run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lens_probes._version import __version__
+from lens_probes.data.example import Task
+from lens_probes.engine.runner import Condition, Runner
+from lens_probes.interventions.weights import Weights
+from lens_probes.models import identity
+from lens_probes.results.result import Result
+
+
+def example_index(tasks: Sequence[Task]) -> pd.DataFrame:
+    return pd.DataFrame(
+        [(task.name, i) for task in tasks for i in range(len(task))], columns=["task", "example"]
+    )
+
+
+def long_form(
+    axes: Sequence[pd.DataFrame | Mapping[str, Any]], **columns: np.ndarray
+) -> pd.DataFrame:
+    """A row for every cell of some arrays, labelled by a small table for each axis."""
+    labels = [pd.DataFrame(axis) for axis in axes]
+    shape = tuple(map(len, labels))
+    indices = np.indices(shape).reshape(len(shape), -1)
+    rows = pd.concat(
+        [label.iloc[i].reset_index(drop=True) for label, i in zip(labels, indices, strict=True)],
+        axis=1,
+    )
+    return rows.assign(
+        **{name: np.broadcast_to(values, shape).flatten() for name, values in columns.items()}
+    )
+
+
+def record(
+    kind: str,
+    rows: pd.DataFrame,
+    runner: Runner,
+    tasks: Sequence[Task],
+    conditions: Mapping[str, Condition],
+    settings: Mapping[str, Any],
+    *,
+    tables: Mapping[str, pd.DataFrame] | None = None,
+    findings: Sequence[str] = (),
+    doubts: Sequence[str] = (),
+) -> Result:
+    """The `doubts` are kept with the result, and also raised as Python warnings."""
+    meta = {
+        "model": identity.describe(runner.net),
+        "bos": runner.bos,
+        "data": {task.name: {"n": len(task), "fingerprint": task.fingerprint} for task in tasks},
+        "interventions": {
+            name: [repr(part) for part in parts] for name, parts in conditions.items() if parts
+        },
+        **settings,
+        "versions": {"lens-probes": __version__}
+        | {name: version(name) for name in ("transformer-lens", "transformers", "torch")},
+    }
+    tables = dict(tables or {})
+    pruned = [
+        (name, part)
+        for name, parts in conditions.items()
+        for part in parts
+        if isinstance(part, Weights)
+    ]
+    if pruned:
+        tables["sparsity"] = pd.concat(
+            [
+                part.table.assign(condition=name)[["condition", *part.table]]
+                for name, part in pruned
+            ],
+            ignore_index=True,
+        )
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=3)
+    remedies = [f"{name}: {note}" for name, part in pruned for note in part.notes]
+    return Result(kind, rows, meta, tables, list(findings), [*doubts, *remedies])
+
+
+def name_of(function: Any) -> str:
+    """A function's name for the record, with the arguments that a `partial` has fixed."""
+    if hasattr(function, "func"):
+        fixed = ", ".join(f"{key}={value!r:.80}" for key, value in function.keywords.items())
+        return f"{name_of(function.func)}({fixed})"
+    return (
+        function
+        if isinstance(function, str)
+        else getattr(function, "__name__", type(function).__name__)
+    )

@@ -1,0 +1,4 @@
+from lens_probes.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+"""The `lens-probes` command: arguments in, report out. It loads PyTorch only once a command runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+from lens_probes.cli.commands import app
+
+
+def main() -> None:
+    """Run the command. An error is one line and a non-zero exit, unless LENS_PROBES_DEBUG is set."""
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("default", category=UserWarning, module="lens_probes")
+    warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
+    try:
+        sys.exit(app(standalone_mode=False))
+    except Exception as error:
+        if os.environ.get("LENS_PROBES_DEBUG"):
+            raise
+        text = error.format_message() if hasattr(error, "format_message") else str(error)
+        print("Error:", " ".join(text.split()) or type(error).__name__, file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))

@@ -1,0 +1,82 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face name or a checkpoint folder.")
+]
+Tasks = Annotated[
+    list[str] | None,
+    Option(
+        "--task",
+        "--tasks",
+        "-t",
+        help="A task's name or a file. Repeat it, or separate with commas.",
+    ),
+]
+Out = Annotated[
+    Path | None,
+    Option(help="The folder for the results and report.html: out/COMMAND unless given."),
+]
+Limit = Annotated[int | None, Option(min=1, help="Use the first examples of each task.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="ROLE=NAME", help="A file's column for a role, as in prompt=Frage."),
+]
+Template = Annotated[
+    str | None, Option(help="A text with {prompt} to put each prompt in. \\n is a line break.")
+]
+Chat = Annotated[bool, Option("--chat", help="Put each prompt in the model's chat template.")]
+
+Ablate = Annotated[
+    str | None,
+    Option("--heads", "--ablate", metavar="9.6,9.9", help="Heads to ablate, as layer.head."),
+]
+Ablation = Annotated[str, Option(help="zero, mean, layer-mean or resample.")]
+Site = Annotated[str, Option(help="z (the head's output) or q (its query).")]
+Reference = Annotated[
+    str | None, Option(help="Prompts for mean and resample: the task itself unless given.")
+]
+Metric = Annotated[str, Option(help="kl, angle, logit_diff, prob or loss.")]
+Screen = Annotated[
+    int | None, Option(min=1, help="Estimate all heads, and measure only this many.")
+]
+
+Prune = Annotated[
+    list[str] | None,
+    Option(
+        "--prune",
+        "--method",
+        metavar="METHOD",
+        help="wanda, sparsegpt or magnitude. Repeat it for several.",
+    ),
+]
+Sparsity = Annotated[str, Option(help="A fraction, or n:m as in 2:4.")]
+Calibration = Annotated[
+    str, Option(help="c4, wikitext2, a text file, or 'sampled' for the model's own text.")
+]
+Samples = Annotated[int, Option(min=1, help="Calibration windows.")]
+Length = Annotated[int | None, Option(min=1, help="Tokens in each calibration window.")]
+
+_MODEL, _SCALE = "Loading the model", "Resuming and scaling out"
+Backend = Annotated[str, Option(help="bridge or hooked.", rich_help_panel=_MODEL)]
+Device = Annotated[
+    str | None,
+    Option(help="Such as cuda; or auto, to spread it over all GPUs.", rich_help_panel=_MODEL),
+]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.", rich_help_panel=_MODEL)]
+Cache = Annotated[
+    Path | None,
+    Option(help="Keep finished pieces here, and resume from them.", rich_help_panel=_SCALE),
+]
+Workers = Annotated[
+    int | None,
+    Option(min=1, help="Start this many Dask workers on this machine.", rich_help_panel=_SCALE),
+]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Use a running Dask scheduler.", rich_help_panel=_SCALE),
+]

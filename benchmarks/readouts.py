@@ -1,0 +1,76 @@
+"""`evaluate` against lm-eval, and the lens against TransformerLens's own."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import torch
+
+import lens_probes as lp
+from benchmarks.measuring import GPT2, load, operations, race, report
+from lens_probes.studies.comparison import STANDARD_TASKS
+
+
+def evaluate() -> None:
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    model, tasks = load(GPT2), [lp.load_task(name, limit=100) for name in STANDARD_TASKS]
+    pairs = [
+        (e.prompt + choice, " " + e.meta["continuation"])
+        if "continuation" in e.meta
+        else (e.prompt, " " + choice)
+        for task in tasks
+        for e in task
+        for choice in e.choices
+    ]
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    run = partial(lp.evaluate, model, tasks)
+    harness = HFLM(GPT2, device="cpu", dtype="float32")
+
+    def theirs(size: int) -> list[tuple[float, bool]]:
+        harness.batch_size_per_gpu = size
+        return harness.loglikelihood(requests, disable_tqdm=True)
+
+    # Each batch size is a turn of the baseline, so ours gets a turn after each, and the best count.
+    turns = {size: race(partial(theirs, size), run, rounds=1) for size in (4, 8, 32)}
+    size = min(turns, key=lambda size: turns[size][0].seconds)
+    ours, baseline = min(own for _, own in turns.values()), turns[size][0]
+    np.testing.assert_allclose(
+        np.concatenate(ours.output.rows["loglikelihoods"]),
+        [score for score, _ in baseline.output],
+        atol=0.01,
+    )
+    note = f"lm-eval at batch size {size}"
+    report("`evaluate`, gpt2, 5 × 100 items", ours, baseline, flops=operations(run), note=note)
+
+
+def lens() -> None:
+    from transformer_lens.tools.analysis import logit_lens
+
+    model, ioi = load(GPT2), lp.load_task("ioi", limit=200)
+    rows = [model.to_tokens(example.prompt)[0] for example in ioi]
+    targets = torch.tensor([model.to_single_token(" " + example.answers[0]) for example in ioi])
+
+    def theirs() -> torch.Tensor:
+        """By length, so that no padding is computed and the position is always the last."""
+        values = torch.empty(len(rows), model.cfg.n_layers)
+        for length in {len(row) for row in rows}:
+            which = [i for i, row in enumerate(rows) if len(row) == length]
+            tokens = torch.stack([rows[i] for i in which])
+            found = logit_lens(
+                model,
+                tokens,
+                positions=-1,
+                layers=range(1, 13),
+                targets=targets[which],
+                return_type="probs",
+            )
+            values[which] = found.values.flatten(1).T
+        return values
+
+    run = partial(lp.logit_lens, model, ioi)
+    ours, baseline = race(run, theirs, rounds=3)
+    np.testing.assert_allclose(ours.output.rows["prob"], baseline.output.flatten(), atol=1e-4)
+    report("`logit_lens`, gpt2, 200 IOI prompts", ours, baseline, flops=operations(run))

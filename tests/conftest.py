@@ -1,0 +1,93 @@
+import functools
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import lens_probes as lp
+from tests import planted, tiny
+
+os.environ.setdefault("TQDM_DISABLE", "1")
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+BACKENDS = ["bridge", "hooked"] if version("transformer-lens").startswith("3.") else ["bridge"]
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    @functools.cache
+    def make(architecture, seed=0):
+        return tiny.build(architecture, tmp_path_factory.mktemp("checkpoint"), seed)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def load(folder_of):
+    """A shared tiny model. Tests must leave it as they found it."""
+
+    @functools.cache
+    def make(architecture, backend="bridge", seed=0):
+        return lp.load_model(folder_of(architecture, seed), backend=backend)
+
+    return make
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def model(load, backend):
+    return load("llama", backend)
+
+
+@pytest.fixture
+def hf(folder_of):
+    return tiny.plain(folder_of("llama"))
+
+
+@pytest.fixture
+def examples():
+    facts = [
+        ("France", "Paris"),
+        ("Peru", "Lima"),
+        ("the Kingdom of Spain", "Madrid"),
+        ("Italy", "Rome"),
+    ]
+    cities = [city for _, city in facts]
+    return [
+        lp.Example(f"The capital of {country} is", [city], cities, {"subject": country})
+        for country, city in facts
+    ] + [lp.Example("Mary went to", ["John"], ["John", "Mary"], {"subject": "went"})]
+
+
+@pytest.fixture
+def tokens():
+    return torch.randint(3, 300, (8, 24), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "LENS_PROBES_DATA" not in os.environ:
+        pytest.skip("needs the public data sets: set LENS_PROBES_DATA")
+    return Path(os.environ["LENS_PROBES_DATA"])
+
+
+@pytest.fixture(scope="session")
+def planted_model(tmp_path_factory):
+    return planted.train(tmp_path_factory.mktemp("planted"))

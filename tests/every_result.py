@@ -1,0 +1,34 @@
+"""One small result of every kind."""
+
+import torch
+
+import lens_probes as lp
+from tests import planted, tiny
+
+
+def make(model, names):
+    examples = [
+        lp.Example(f"{name} is", ["Lima"], ["Lima", "Rome"]) for name in [*names, "Peru", "Italy"]
+    ]
+    edits = {name: lp.scale_heads((index % 3, index % 4)) for index, name in enumerate(names)}
+    tokens, questions = torch.arange(3, 67).view(4, 16), planted.questions(60, "??+-")
+    tasks = {"a": examples[:2], "b": examples[1:]}
+    results = [
+        lp.logit_lens(model, examples, edits),
+        lp.top_tokens(model, examples[0]),
+        lp.evaluate(model, tasks, edits),
+        lp.perplexity(model, [tiny.TEXT], edits, window=16),
+        lp.generate(model, examples, edits, max_new_tokens=3),
+        lp.sweep_heads(model, examples, metric="angle", screen=4),
+        lp.search_heads(model, examples, k=2, held_out=0.4),
+        lp.compare(model, tasks, heads={names[0]: ["0.1", "1.1"]}, calibration=tokens),
+        lp.sweep_sparsity(
+            model, tasks, [tiny.TEXT], sparsities=[0.5], calibration=tokens, window=16
+        ),
+        lp.inspect_pruning(model, examples, lp.prune(model, "magnitude")),
+        lp.attribute_logits(model, examples),
+        lp.sweep_knockout(model, examples, 1),
+        lp.fit_probes(model, questions, correct=planted.is_right, max_new_tokens=1).result,
+        planted.study(model, questions, permutations=50),
+    ]
+    return {result.kind: result for result in results}

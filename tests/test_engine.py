@@ -1,0 +1,344 @@
+"""Batching, padding, order and the engine's savings change nothing, and the model is left as found."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lens_probes as lp
+from lens_probes.data.tokens import Item
+from lens_probes.engine.batches import Batch
+from lens_probes.engine.runner import Runner
+from tests import oracle, tiny
+
+WORDS = ["The", "capital", "of", "Peru", "is", "zq", "John"]
+prompts = st.lists(
+    st.lists(st.sampled_from(WORDS), min_size=3, max_size=9).map(" ".join), min_size=1, max_size=6
+)
+heads = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3)), min_size=1, max_size=3)
+where = st.fixed_dictionaries(
+    {
+        "site": st.sampled_from("zq"),
+        "positions": st.sampled_from([None, "last", [0, -2], "word", 1]),
+    }
+)
+REFERENCE = ["John is of Peru", "The capital of Peru is zq The capital"]
+edits = st.one_of(
+    st.builds(lambda h, f, w: lp.scale_heads(h, f, **w), heads, st.sampled_from([0.0, 2.0]), where),
+    st.builds(lambda h, w: lp.layer_mean_heads(h, **w), heads, where),
+    st.builds(lambda h, w: lp.mean_heads(h, reference=REFERENCE, **w), heads, where),
+    st.builds(lambda h, w: lp.resample_heads(h, reference=REFERENCE, **w), heads, where),
+    st.builds(lambda k, h: lp.knockout(k, heads=h), st.sampled_from(["word", -2, [0, 1]]), heads),
+    st.builds(
+        lambda q: lp.knockout("word", queries=q, layers=[1, 2]),
+        st.sampled_from(["last", ["last", "answer"]]),
+    ),
+)
+
+
+def as_examples(texts):
+    return [
+        lp.Example(
+            t,
+            ["Lima Lima"],
+            ["Lima Lima", "Lima is", "Rome"],
+            {"word": (t.index(" ") + 1, t.index(" ") + 2)},
+        )
+        for t in texts
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=60)
+@given(
+    st.sampled_from(["gpt2", "mistral", "bloom", "gpt_neox", "qwen3", "opt"]),
+    prompts,
+    st.lists(st.lists(edits, min_size=1, max_size=2), min_size=1, max_size=4),
+    st.sampled_from([5, 30, 1000]),
+    st.randoms(),
+)
+def test_the_fast_path_equals_single_plain_runs_in_any_order(
+    load, backend, architecture, texts, conditions, budget, random
+):
+    model, examples = load(architecture, backend), as_examples(texts)
+    named = {str(i): own for i, own in enumerate(conditions)}
+    order = random.sample(range(len(examples)), len(examples))
+    fast = lp.evaluate(model, [examples[i] for i in order], named, batch_tokens=budget).rows
+    plain = lp.evaluate(model, examples, named, fast=False, batch_tokens=1).rows
+    fast, plain = (
+        np.array(rows["loglikelihoods"].tolist()).reshape(-1, len(examples), 3)
+        for rows in (fast, plain)
+    )
+    np.testing.assert_allclose(fast, plain[:, order], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=20)
+@given(st.sampled_from(["gpt2", "mistral"]), prompts, edits)
+def test_the_lens_and_generation_are_the_same_on_both_paths(
+    load, backend, architecture, texts, edit
+):
+    model, examples = load(architecture, backend), as_examples(texts)
+    fast, plain = (
+        lp.logit_lens(model, examples, {"e": edit}, site="both", kl=True, fast=own).rows
+        for own in (True, False)
+    )
+    np.testing.assert_allclose(np.log(fast["prob"]), np.log(plain["prob"]), atol=1e-4)
+    np.testing.assert_allclose(fast["kl"], plain["kl"], atol=1e-4)
+    cached, again = (
+        lp.generate(
+            model,
+            examples,
+            {"e": edit},
+            max_new_tokens=4,
+            temperature=0.8,
+            fast=own,
+            batch_tokens=size,
+        ).rows
+        for own, size in ((True, 999), (False, 1))
+    )
+    assert cached["token_ids"].tolist() == again["token_ids"].tolist()
+
+
+def test_a_prefix_is_computed_once_unless_it_is_edited_differently():
+    items = [Item.of([5, 6, 7, 8]), Item.of([5, 6, 9]), Item.of([5, 6, 7, 8])]
+    assert len(Batch(items, share=True).packing.place) == 5
+    assert (
+        len(Batch(items, [lp.scale_heads("0.0", positions=-2).where], share=True).packing.place)
+        == 6
+    )
+
+
+def test_an_edit_in_the_last_layer_does_not_run_the_first_again(model, examples):
+    lp.sweep_heads(model, examples, heads=["2.0"])
+    for head, expected in (("2.0", 1), ("0.0", 2)):
+        calls = []
+        with model.blocks[0].register_forward_pre_hook(lambda *args, calls=calls: calls.append(1)):
+            lp.sweep_heads(model, examples, heads=[head])
+        assert len(calls) == expected
+
+
+def snapshot(model, tokens):
+    with torch.no_grad():
+        logits = model(tokens)
+    hooks = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
+    listed = sum(len(point.fwd_hooks) for point in model.hook_dict.values())
+    return (
+        hooks,
+        listed,
+        logits.tolist(),
+        [p.data_ptr() for p in model.parameters()],
+        [p.grad for p in model.parameters()],
+    )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=40)
+@given(
+    st.sampled_from(["lens", "sweep", "generate", "prune", "plain"]),
+    st.integers(0, 14),
+    st.sampled_from([KeyError, KeyboardInterrupt]),
+)
+def test_the_model_is_left_as_found_after_an_exception_at_any_step(
+    model, examples, tokens, job, step, error
+):
+    edits = {
+        "a": [lp.prune(model, "magnitude"), lp.knockout("subject")],
+        "b": lp.mean_heads("0.1", reference=examples),
+    }
+    run = {
+        "lens": lambda: lp.logit_lens(model, examples, edits, batch_tokens=8),
+        "plain": lambda: lp.evaluate(model, examples, edits, fast=False, batch_tokens=8),
+        "sweep": lambda: lp.sweep_heads(model, examples, screen=3, batch_tokens=8),
+        "generate": lambda: lp.generate(model, examples, edits, max_new_tokens=6),
+        "prune": lambda: lp.prune(model, "sparsegpt", calibration=tokens, batch_tokens=24),
+    }[job]
+    run()
+    before, count = snapshot(model, tokens[:1, :4]), itertools.count()
+
+    def fail(*args):
+        if next(count) == step:
+            raise error
+
+    with model.blocks[1].attn.register_forward_pre_hook(fail), pytest.raises(error):
+        run()
+    assert snapshot(model, tokens[:1, :4]) == before
+
+
+def test_the_users_own_hooks_stay_and_take_effect(model, examples):
+    def silence(z, hook):
+        z[:, -1, 2] = 0
+
+    expected = lp.logit_lens(model, examples, {"e": lp.scale_heads("1.2", positions="last")}).rows
+    with model.hooks([("blocks.1.attn.hook_z", silence)]):
+        found = [lp.logit_lens(model, examples).rows["prob"] for _ in range(2)]
+    clean, edited = (own["prob"].to_numpy() for _, own in expected.groupby("condition"))
+    np.testing.assert_allclose(found, [edited, edited], rtol=1e-4)
+    assert not np.allclose(edited, clean, rtol=1e-3)
+
+
+def test_a_pytorch_hook_that_edits_is_kept_off_the_fast_path(model, examples):
+    def steer(module, args, output):
+        output[:, -1] += 1
+
+    expected = lp.logit_lens(
+        model, examples, {"e": ("blocks.1.hook_mlp_out", lambda x, hook: steer(0, 0, x))}
+    ).rows
+    with model.blocks[1].mlp.register_forward_hook(steer):
+        with pytest.raises(ValueError, match="fast=False"):
+            lp.logit_lens(model, examples)
+        found = lp.logit_lens(model, examples, fast=False).rows["prob"]
+    np.testing.assert_allclose(found, expected.query("condition == 'e'")["prob"], rtol=1e-4)
+
+
+def test_training_mode_is_switched_off_and_restored(folder_of, backend, examples):
+    model = lp.load_model(folder_of("gpt2"), backend=backend)
+    expected = lp.logit_lens(model, examples).rows["prob"]
+    model.train()
+    np.testing.assert_allclose(lp.logit_lens(model, examples).rows["prob"], expected)
+    assert model.training
+
+
+def test_running_out_of_memory_means_a_smaller_batch(model, examples):
+    expected, sizes = lp.logit_lens(model, examples).rows["prob"], []
+
+    def ration(module, args, most=22):
+        sizes.append(args[0].shape[:2].numel())
+        if sizes[-1] > most:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with model.blocks[1].register_forward_pre_hook(ration):
+        np.testing.assert_allclose(lp.logit_lens(model, examples).rows["prob"], expected, rtol=1e-4)
+    assert max(sizes) > 22
+    with (
+        model.blocks[1].register_forward_pre_hook(lambda m, a: ration(m, a, 0)),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        lp.logit_lens(model, examples)
+
+
+def test_a_model_that_mixes_tokens_outside_attention_falls_back(folder_of, examples):
+    model = lp.load_model(folder_of("llama"))
+    forward = model.blocks[0].forward
+    vars(model.blocks[0])["forward"] = lambda resid, **kwargs: forward(
+        resid + 0.1 * resid.cumsum(1), **kwargs
+    )
+    with pytest.warns(UserWarning, match="fast path fails"):
+        found = lp.logit_lens(model, examples).rows["prob"]
+    np.testing.assert_allclose(
+        found, lp.logit_lens(model, examples, fast=False, batch_tokens=1).rows["prob"], rtol=1e-4
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The intact model")
+def test_an_output_that_the_lens_cannot_reproduce_is_refused_but_still_scored(
+    folder_of, examples, hf
+):
+    model = lp.load_model(folder_of("llama"))
+    for own in (model.original_model, hf):
+
+        def halved(*args, forward=own.forward, **kwargs):
+            output = forward(*args, **kwargs)
+            output.logits *= 0.5
+            return output
+
+        own.forward = halved
+    with pytest.raises(ValueError, match="lens would be wrong"):
+        lp.logit_lens(model, examples)
+    np.testing.assert_allclose(
+        lp.evaluate(model, examples).rows["loglikelihoods"][0],
+        oracle.choice_scores(hf, examples[0]),
+        atol=1e-4,
+    )
+
+
+def test_nan_is_announced_with_the_example(model, examples):
+    poison = ("blocks.1.hook_resid_pre", lambda x, hook: x * torch.nan)
+    for readout in (lp.logit_lens, lp.evaluate, lp.generate):
+        with pytest.raises(FloatingPointError, match=r"NaN or infinity on example \d of examples"):
+            readout(model, examples, {"nan": poison})
+    with pytest.raises(FloatingPointError, match="metric"):
+        lp.sweep_heads(
+            model, examples, metric=lambda clean, edited, examples: clean[:, 0] * torch.nan
+        )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_keeps_its_statistics_in_float32(
+    folder_of, load, backend, examples, tokens, dtype
+):
+    half, full = (
+        lp.load_model(folder_of("llama"), backend=backend, dtype=dtype),
+        load("llama", backend),
+    )
+    assert Runner(half).checks.fast()
+    found = []
+    for model in (half, full):
+        edits = {
+            "mean": lp.mean_heads("1.1", reference=examples * 300),
+            "blocked": lp.knockout("subject"),
+        }
+        found.append(np.log(lp.logit_lens(model, examples, edits).rows["prob"]))
+    np.testing.assert_allclose(*found, atol=0.3)
+    ours, theirs = (
+        lp.prune(model, "wanda", calibration=tokens.repeat(40, 1), layers=[0]).matrices[0, "q"]
+        for model in (half, full)
+    )
+    assert ((ours == 0) == (theirs == 0)).float().mean() > 0.98
+    assert lp.prune(half, "sparsegpt", calibration=tokens).matrices[2, "out"].dtype == getattr(
+        torch, dtype
+    )
+
+
+def test_a_prompt_beyond_the_context_is_named_or_counted(load, examples):
+    model, long = (
+        load("gpt2"),
+        lp.Example("of " * (tiny.CONTEXT + 9) + "is", ["Lima"], ["Lima", "Rome"]),
+    )
+    for readout in (lp.logit_lens, lp.generate, lp.sweep_heads):
+        with pytest.raises(ValueError, match=r"example 5 of examples needs \d+ tokens"):
+            readout(model, [*examples, long])
+    with pytest.warns(UserWarning) as caught:
+        result = lp.evaluate(model, [*examples, long])
+    assert any("1 of 6 examples exceed" in str(warning.message) for warning in caught)
+    assert result.rows["truncated"].tolist() == [False] * 5 + [True]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("place", ["one", "split"])
+def test_a_gpu_gives_the_cpus_results(folder_of, load, examples, tokens, place):
+    if place == "split" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    split = {
+        "model.embed_tokens": 0,
+        "model.rotary_emb": 0,
+        "model.layers.0": 0,
+        "model.layers.1": 1,
+        "model.layers.2": 1,
+        "model.norm": 1,
+        "lm_head": 1,
+    }
+    gpu = lp.load_model(
+        folder_of("llama"), **({"device": "cuda"} if place == "one" else {"device_map": split})
+    )
+    found = []
+    for model in (gpu, load("llama")):
+        edits = {
+            "mean": lp.mean_heads("1.1", reference=examples),
+            "blocked": lp.knockout("subject"),
+        }
+        edits |= {
+            method: lp.prune(model, method, calibration=tokens) for method in ("wanda", "sparsegpt")
+        }
+        found.append(
+            (
+                lp.logit_lens(model, examples, edits).rows["prob"],
+                lp.generate(model, examples, edits, max_new_tokens=3).rows["token_ids"].tolist(),
+                lp.sweep_heads(model, examples, screen=4).heads,
+            )
+        )
+    np.testing.assert_allclose(found[0][0], found[1][0], rtol=0.02)
+    assert found[0][1:] == found[1][1:]

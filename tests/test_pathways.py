@@ -1,0 +1,230 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import lens_probes as lp
+from lens_probes.data.tokens import Item
+from lens_probes.engine.runner import Runner
+from lens_probes.readouts import answers
+from lens_probes.studies.pathway import controls, marking, nulls, verdicts
+from tests import oracle, planted, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module")
+def study(planted_model):
+    return planted.study(planted_model, planted.questions(400, "??+-"))
+
+
+def test_planted_pathways_are_found(study):
+    samples = study.tables["samples"]
+    by_question, called = samples["question"].str.endswith("?"), samples["group"] == "Q-anchored"
+    print(f"precision {by_question[called].mean():.2f}, recall {called[by_question].mean():.2f}")
+    assert by_question[called].mean() >= 0.9
+    assert called[by_question].mean() >= 0.35
+    assert "Consistent with two pathways" in study.findings[1]
+
+
+@pytest.mark.parametrize(("cues", "verdict"), [("?", "question only"), ("+-", "answer only")])
+def test_a_single_planted_pathway_is_told_apart(planted_model, cues, verdict):
+    result = planted.study(planted_model, planted.questions(400, cues), controls=())
+    assert result.tables["verdict"]["verdict"].tolist() == [verdict]
+    assert "No evidence of two pathways" in result.findings[1]
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.07, "mostly question"), (0.5, "two pathways")])
+def test_a_few_surviving_answers_do_not_make_a_second_pathway(share, verdict):
+    rng = np.random.default_rng(0)
+    labels = rng.random(4000) < 0.5
+    clean = np.where(labels, 0.9, 0.1)
+    edited = np.where(rng.random(4000) < share, clean, 0.6)
+    assert verdicts.verdict(labels, clean, edited, edited)["verdict"].item() == verdict
+
+
+def test_the_controls_follow_the_planted_truth(study):
+    samples = study.tables["samples"].set_index("example")
+    rows = study.rows[study.rows["layer"] == samples["layer"].iloc[0]]
+    by_question = samples["question"].str.endswith("?")
+    flips = rows.groupby(["condition", rows["example"].map(by_question)])["flipped"].mean()
+    assert flips["patching", True] > 0.3 > 0.05 > flips["patching", False]
+    assert flips["random", True] < 0.1 < flips["knockout", True]
+    assert rows.query("condition == 'patching'")["correct"].all()
+    assert samples["saliency"][by_question].median() > samples["saliency"][~by_question].median()
+    sign = np.where(rows["p_clean"] > 0.5, 1, -1)
+    np.testing.assert_allclose(
+        rows["probe_delta_p"], 100 * sign * (rows["p_knockout"] - rows["p_clean"])
+    )
+    assert study.tables["detectors"].set_index("detector")["value"]["Mixture-of-Probes"] > 0.9
+
+
+def test_dropped_samples_are_counted_and_the_rest_keep_their_index(planted_model):
+    task = planted.questions(60, "??+-")
+    result = planted.study(
+        planted_model, task, key=lambda text: None if text[2] == "7" else (2, 3), controls=()
+    )
+    lost = [i for i, example in enumerate(task) if example.text[2] == "7"]
+    assert result.tables["dropped"]["example"].tolist() == lost != []
+    assert all(
+        task[row.example].text == row.question for row in result.tables["samples"].itertuples()
+    )
+    assert f"{len(lost)} samples were dropped: no key tokens" in result.warnings[0]
+
+
+def test_answers_that_run_on_or_restate_the_key_and_rare_classes_are_flagged(planted_model, study):
+    flags = ("still going", "restate the key", "rarer class")
+    assert not any(words in line for line in study.warnings for words in flags)
+    task = planted.questions(36, "??+-")
+    longer = planted.study(planted_model, task, max_new_tokens=2, controls=())
+    assert any("100% of the answers were still going" in line for line in longer.warnings)
+    assert any("rarer class" in line for line in longer.warnings)
+    example = lp.Example("What genre is The Circle?", spans={"key": ["genre", "The Circle"]})
+    assert marking.repeats_key(example, "the circle is a novel")
+    assert not marking.repeats_key(example, "The genre of mystery")
+
+
+def test_shuffled_labels_stay_at_chance_where_the_true_ones_stand_out(study):
+    scores = study.tables["auroc"].groupby("detector")["value"]
+    assert scores.max()["probe"] > 0.95
+    assert 0.4 < scores.min()["shuffled labels"] <= scores.max()["shuffled labels"] < 0.6
+
+
+def test_a_chat_model_is_asked_after_a_demonstration(model):
+    example = lp.Example("Who painted Emma?", spans={"key": "Emma"})
+    encoder = Runner(model).encoder
+    posed = answers.asked(example, "question", encoder)
+    assert [turn["role"] for turn in posed.prompt] == ["user", "assistant", "user"]
+    item = encoder.prompt(posed)
+    assert encoder.decode(item.ids[: item.spans["key"][-1] + 1]).endswith("painted Emma")
+
+
+def test_the_null_band_holds_a_gap_that_only_restates_the_probe():
+    rng = np.random.default_rng(0)
+    right = rng.random(400) < 0.4
+    clean = np.clip(
+        np.where(right, 0.25, 0.75)[:, None] + rng.normal(0, 0.2, (400, 40)), 0.01, 0.99
+    )
+    unrelated = rng.uniform(0.4, 1, clean.shape)
+    gaps = nulls.gaps(clean, unrelated, unrelated, {"accuracy": right}, 300, 0).query(
+        "metric == 'accuracy'"
+    )
+    assert gaps["gap"].min() > 25 and gaps["exceeds_null"].mean() < 0.15
+    related = np.where(right[:, None], 1 - clean, clean)
+    assert (
+        nulls.gaps(clean, related, related, {"accuracy": right}, 300, 0)
+        .query("metric == 'accuracy'")["exceeds_null"]
+        .all()
+    )
+
+
+def test_patching_and_answer_only_keep_the_answer():
+    own = Item((0, 5, 6, 7, 8, 9, 20), 6, (6,), spans={"key": (2, 3)})
+    donor = Item((0, 5, 30, 8, 9, 21), 5, (5,), spans={"key": (2,)})
+    assert controls.patched(own, [own, donor], 0).ids == (0, 5, 30, 8, 9, 20)
+    assert controls.patched(own, [own], 0) is None
+    assert controls.answer_only(own, 0).ids == (0, 20)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "opt"])
+def test_saliency_equals_autograd_on_hugging_face(load, folder_of, backend, architecture):
+    hf, runner = tiny.plain(folder_of(architecture)), Runner(load(architecture, backend))
+    item, probe = (
+        Item((9, 5, 6, 7, 8, 20, 21), 5, (6,), (1,), {"key": (1, 2)}),
+        np.linspace(-0.1, 0.1, 33),
+    )
+    found = controls.saliency(
+        runner, [item], runner.plans([()]), site="post", layer=1, probes=probe[None]
+    )["saliency"]
+    output = hf(torch.tensor([item.ids]), output_attentions=True, output_hidden_states=True)
+    loss = -torch.nn.functional.logsigmoid(
+        output.hidden_states[2][0, -1].double() @ torch.tensor(probe[:-1]) + probe[-1]
+    )
+    gradients = torch.autograd.grad(loss, output.attentions[:2])
+    expected = torch.stack(
+        [(a * g).abs()[0, :, 5:, 1:3] for a, g in zip(output.attentions, gradients, strict=False)]
+    ).mean()
+    assert found[0, 0] == pytest.approx(expected.item(), rel=1e-3)
+
+
+def labelled(count=90):
+    task = planted.questions(count, "?")
+    return [
+        dataclasses.replace(e, answers=["Lima is"], meta={"even": int(e.text[2]) % 2 == 0})
+        for e in task
+    ]
+
+
+def test_a_probe_equals_scikit_learn_on_hugging_faces_activations(model, hf, tmp_path):
+    examples = labelled()
+    probes, labels = (
+        lp.fit_probes(model, examples, labels="even"),
+        np.array([e.meta["even"] for e in examples]),
+    )
+    features = np.stack(
+        [oracle.residuals(hf, oracle.encode(hf, e.prompt + " Lima is"))[1, -1] for e in examples]
+    ).astype(float)
+    rows, judge = (
+        probes.rows.query("layer == 1"),
+        make_pipeline(StandardScaler(), LogisticRegression(C=0.01)),
+    )
+    test = (rows["fold"] == 0).to_numpy()
+    np.testing.assert_allclose(
+        rows["p_probe"][test],
+        judge.fit(features[~test], labels[~test]).predict_proba(features[test])[:, 1],
+        atol=1e-3,
+    )
+    assert probes.summary().query("layer == 1")["value"].iloc[0] == pytest.approx(
+        roc_auc_score(labels, rows["p_probe"])
+    )
+    again = (
+        lp.load_probes(probes.save(tmp_path)).predict(model, examples[:9]).rows.query("layer == 1")
+    )
+    np.testing.assert_allclose(
+        again["p_probe"], judge.fit(features, labels).predict_proba(features[:9])[:, 1], atol=1e-3
+    )
+
+
+def test_repeated_questions_do_not_leak(load):
+    examples, scores = labelled(60), []
+    for seed in range(4):
+        labels = np.random.default_rng(seed).random(60) < 0.5
+        probes = lp.fit_probes(
+            load("llama"),
+            examples * 3,
+            labels=np.tile(labels, 3),
+            position="last",
+            c=100,
+            seed=seed,
+        )
+        assert (probes.rows.groupby(probes.rows["example"] % 60)["fold"].nunique() == 1).all()
+        scores.append(probes.summary().query("detector == 'probe'")["value"].mean())
+        seen = probes.predict(load("llama"), examples, labels=labels).summary()["value"].max()
+        assert seen > 0.85, "a leak would have shown"
+    assert abs(np.mean(scores) - 0.5) < 0.1
+
+
+def test_probes_transfer_refuse_another_model_and_need_two_classes(planted_model, load):
+    options = {"correct": planted.is_right, "max_new_tokens": 1}
+    probes = lp.fit_probes(planted_model, planted.questions(100, "??+-"), **options)
+    assert set(probes.summary()["detector"]) == {
+        "probe",
+        "shuffled labels",
+        "log-prob mean",
+        "log-prob min",
+        "log-prob max",
+        "P(True)",
+    }
+    other = probes.predict(
+        planted_model, planted.questions(50, "?", seed=5), correct=planted.is_right
+    )
+    assert other.summary().query("detector == 'probe'")["value"].max() > 0.95
+    with pytest.raises(ValueError, match="another model"):
+        probes.predict(load("gpt2"), planted.questions(5, "?"))
+    with pytest.raises(ValueError, match="both classes"):
+        lp.fit_probes(planted_model, planted.questions(30, "+"), **options)

@@ -1,0 +1,169 @@
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import lens_probes as lp
+from lens_probes.results import figures
+from lens_probes.results.intervals import auroc
+from tests import every_result
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+AWKWARD = [
+    "<script>window.ran = 1</script>",
+    "</script><img src=x onerror='window.ran = 1'>",
+    "<|endoftext|>",
+    "$x$ <b>b</b>",
+    "=1+1",
+]
+needs_browser = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+
+
+@pytest.fixture(scope="module")
+def results(planted_model):
+    return every_result.make(planted_model, AWKWARD)
+
+
+def test_intervals_are_scipys_and_differences_are_paired():
+    rng = np.random.default_rng(0)
+    clean = {task: rng.random(n) < 0.6 for task, n in (("a", 80), ("b", 30))}
+    edited = {task: own & (rng.random(len(own)) < 0.8) for task, own in clean.items()}
+    rows = [
+        (name, task, i, value)
+        for name, own in (("clean", clean), ("e", edited))
+        for task in own
+        for i, value in enumerate(own[task])
+    ]
+    rows = pd.DataFrame(rows, columns=["condition", "task", "example", "correct"]).sample(
+        frac=1, random_state=0
+    )
+    summary = lp.Result("evaluate", rows).summary().set_index(["condition", "task"])
+    own = summary.loc["e", "a"]
+    np.testing.assert_allclose(
+        own[["low", "high"]].tolist(),
+        stats.binomtest(edited["a"].sum(), 80).proportion_ci(method="wilson"),
+    )
+    np.testing.assert_allclose(
+        own[["delta_low", "delta_high"]].tolist(),
+        stats.ttest_rel(edited["a"] * 1.0, clean["a"] * 1.0).confidence_interval(),
+    )
+    average = summary.loc["e", "average"]
+    assert average["value"] == pytest.approx((edited["a"].mean() + edited["b"].mean()) / 2)
+    assert average["high"] - average["value"] == pytest.approx(
+        stats.t.ppf(0.975, 109) * np.hypot(*(stats.sem(v) for v in edited.values())) / 2
+    )
+    nothing = lp.Result("evaluate", rows.assign(correct=False)).summary()
+    assert (nothing["high"] > 0.04).all()
+
+
+def test_the_aurocs_interval_covers_the_truth():
+    rng, labels = np.random.default_rng(0), np.arange(200) < 80
+    bounds = np.array([auroc(labels, rng.normal(size=200) + labels)[1:] for _ in range(400)])
+    truth = stats.norm.cdf(2**-0.5)
+    assert 0.92 < ((bounds[:, 0] < truth) & (truth < bounds[:, 1])).mean() < 0.98
+
+
+def test_every_kind_saves_loads_combines_and_plots(results, tmp_path):
+    for name, result in results.items():
+        loaded = lp.load_result(result.save(tmp_path / name))
+        pd.testing.assert_frame_equal(loaded.rows, result.rows)
+        pd.testing.assert_frame_equal(loaded.summary(), result.summary())
+        assert (loaded.warnings, loaded.tables.keys()) == (result.warnings, result.tables.keys())
+        assert {"model", "bos", "data", "interventions", "versions"} <= loaded.meta.keys()
+        both = lp.combine({"one": result, "two": loaded})
+        assert len(both.summary()) == 2 * len(result.summary())
+        for view in figures.views(result):
+            assert len(both.plot(view).data) == 2 * len(result.plot(view).data) > 0
+        assert "<script>" not in result._repr_html_() + both._repr_html_()
+    with pytest.raises(ValueError, match="one kind"):
+        lp.combine(results["lens"], results["sweep"])
+    with pytest.raises(ValueError, match="It can plot accuracy"):
+        results["lens"].plot("acurracy")
+
+
+def test_a_small_group_leaves_a_gap(results):
+    result = results["pathways"]
+    sizes = result.rows.query("condition == 'knockout'").groupby("layer")["flipped"].sum()
+    thinned = result.rows[(result.rows["layer"] != 1) | (result.rows["group"] == "A-anchored")]
+    figure = lp.Result("pathways", thinned, tables=result.tables).plot("accuracy")
+    (line,) = (trace for trace in figure.data if trace.name == "planted, Q-anchored")
+    assert np.isnan(line.y[1]) and not np.isnan(line.y[2]) and line.customdata[2][2] == sizes[2]
+
+
+@pytest.mark.parametrize(
+    ("harm", "error", "words"),
+    [
+        (
+            lambda f: (f / "rows.parquet").write_bytes((f / "rows.parquet").read_bytes()[:-9]),
+            ValueError,
+            "damaged",
+        ),
+        (lambda f: (f / "rows.parquet").unlink(), ValueError, "missing"),
+        (lambda f: (f / "result.json").write_text("{"), ValueError, "damaged"),
+        (lambda f: (f / "result.json").write_text("[]"), ValueError, "damaged"),
+        (
+            lambda f: (f / "result.json").write_text(json.dumps({"format": 99})),
+            ValueError,
+            "Upgrade",
+        ),
+        (lambda f: (f / "result.json").unlink(), FileNotFoundError, "no result.json"),
+    ],
+)
+def test_a_damaged_or_newer_result_gives_a_clear_error(results, tmp_path, harm, error, words):
+    harm(results["lens"].save(tmp_path))
+    with pytest.raises(error, match=words):
+        lp.load_result(tmp_path)
+
+
+def test_exported_tables_keep_text_as_text(results, tmp_path):
+    results["evaluate"].to_csv(tmp_path / "table.csv")
+    assert set(pd.read_csv(tmp_path / "table.csv")["condition"]) == {"clean", *AWKWARD[:4], "'=1+1"}
+    assert r"\$x\$ \textless{}b" in results["evaluate"].to_latex()
+
+
+@needs_browser
+def test_the_report_draws_everything_runs_nothing_and_asks_for_nothing(results, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    path = lp.write_report(
+        results | {AWKWARD[1]: results["generate"]},
+        tmp_path / "report.html",
+        title=AWKWARD[0],
+        command=AWKWARD[1],
+    )
+    trouble = []
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on(
+            "request",
+            lambda request: (
+                request.url.startswith(("file:", "data:", "blob:")) or trouble.append(request.url)
+            ),
+        )
+        page.goto(path.as_uri())
+        page.wait_for_function(
+            "[...document.querySelectorAll('figure')].every(f => f.querySelector('.trace, .hm'))"
+        )
+        assert (
+            page.locator("figure").count()
+            == sum(len(figures.views(result)) for result in results.values()) + 2
+        )
+        assert set(AWKWARD) <= set(page.locator(".legendtext").all_text_contents())
+        assert set(AWKWARD) <= set(page.locator("td").all_text_contents())
+        assert page.title() == AWKWARD[0] and page.evaluate("window.ran") is None
+    assert trouble == []
+
+
+@needs_browser
+def test_figures_export(results, tmp_path):
+    pytest.importorskip("kaleido")
+    for ending, start in ((".svg", b"<svg"), (".pdf", b"%PDF"), (".png", b"\x89PNG")):
+        assert (
+            lp.save_figure(results["lens"].plot(), tmp_path / f"figure{ending}")
+            .read_bytes()
+            .startswith(start)
+        )

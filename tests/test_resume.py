@@ -1,0 +1,211 @@
+"""The cache and the workers change no number."""
+
+import errno
+import multiprocessing
+import os
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+import torch
+
+import lens_probes as lp
+from lens_probes.engine import store, workers
+from tests import planted
+
+pytestmark = pytest.mark.filterwarnings("ignore:The intact model", "ignore:planted")
+
+
+def same(first, second):
+    pd.testing.assert_frame_equal(first.rows, second.rows, atol=1e-5)
+
+
+@pytest.fixture
+def written(monkeypatch):
+    keys, put = [], store.Store.put
+    monkeypatch.setattr(
+        store.Store, "put", lambda self, key, arrays: (put(self, key, arrays), keys.append(key))
+    )
+    return keys
+
+
+def test_a_rerun_computes_only_what_is_missing_or_damaged(
+    model, examples, tmp_path, written, monkeypatch
+):
+    monkeypatch.setattr("lens_probes.engine.pieces.CONDITIONS_PER_PIECE", 5)
+    expected = lp.sweep_heads(model, examples)
+    same(lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=12), expected)
+    first, second, third, *others = sorted(tmp_path.iterdir())
+    assert len(written) == 3 + len(others) > 5
+    first.unlink()
+    second.write_bytes(second.read_bytes()[:-1] + b"?")
+    third.write_bytes(others[0].read_bytes())
+    written.clear()
+    same(lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=12), expected)
+    assert sorted(written) == [first.stem, second.stem, third.stem]
+
+
+def test_a_changed_input_never_gets_a_stale_answer(folder_of, examples, tokens, tmp_path):
+    model, edit = lp.load_model(folder_of("llama")), lp.scale_heads("0.1", positions="subject")
+    moved = [lp.Example(e.prompt, e.answers, e.choices, {"subject": (0, 3)}) for e in examples]
+    cases = [
+        (examples, edit, {}),
+        (moved, edit, {}),
+        (examples, edit, {"bos": False}),
+        (examples, edit, {"site": "mid"}),
+        (examples, lp.scale_heads("0.1", 0.5, positions="subject"), {}),
+        *((examples, lp.mean_heads("0.1", reference=own), {}) for own in (examples, examples[1:])),
+        *(
+            (examples, lp.prune(model, "wanda", calibration=own, cache=tmp_path), {})
+            for own in (tokens, tokens[1:])
+        ),
+    ]
+    for _ in range(2):
+        for own, intervention, options in cases:
+            same(
+                *(
+                    lp.logit_lens(model, own, {"e": intervention}, cache=cache, **options)
+                    for cache in (tmp_path, None)
+                )
+            )
+        model.blocks[0].ln1.original_component.weight.data[3] += 0.5
+    for factor in (0, 2):
+        edits = {"e": ("blocks.0.attn.hook_z", lambda z, hook, factor=factor: z * factor)}
+        with pytest.warns(UserWarning, match="Not cached"):
+            same(
+                lp.logit_lens(model, examples, edits, cache=tmp_path),
+                lp.logit_lens(model, examples, edits),
+            )
+
+
+def test_pruning_resumes_block_by_block(model, tokens, tmp_path, written):
+    expected = lp.prune(model, "sparsegpt", calibration=tokens, cache=tmp_path)
+    (tmp_path / f"{written[1]}.piece").unlink()
+    again = lp.prune(model, "sparsegpt", calibration=tokens, cache=tmp_path)
+    assert written[3:] == [written[1]]
+    torch.testing.assert_close(dict(again.matrices), dict(expected.matrices))
+
+
+def test_a_full_disk_loses_nothing_that_was_finished(
+    model, examples, tmp_path, written, monkeypatch
+):
+    def fill(descriptor):
+        if len(written) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Finished pieces are kept"):
+        patch.setattr(os, "fsync", fill)
+        lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=4)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == sorted(written)
+    same(
+        lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=4),
+        lp.sweep_heads(model, examples),
+    )
+    assert len(written) == len(set(written)) == 5
+
+
+def test_two_runs_share_a_folder(folder_of, examples, tmp_path):
+    models = [lp.load_model(folder_of("llama")) for _ in range(2)]
+    expected = lp.sweep_heads(models[0], examples)
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(
+            lambda model: lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=4), models
+        ):
+            same(result, expected)
+
+
+def logged_study(study, out, log):
+    """Runs in a child: notes each piece of a sweep as its computation starts."""
+    from lens_probes.engine.runner import Runner
+
+    measure = Runner.measure
+
+    def noting(self, items, *args):
+        with open(log, "a") as file:
+            file.write("started\n")
+        return measure(self, items, *args)
+
+    Runner.measure = noting
+    lp.run_study(study, out)
+
+
+def test_a_study_killed_twenty_times_ends_with_the_same_rows(folder_of, tmp_path):
+    study, log, rng = tmp_path / "study.toml", tmp_path / "log", random.Random(0)
+    study.write_text(
+        f"models = ['{folder_of('llama')}']\n[tasks]\nioi = "
+        f"{{source = 'ioi', limit = 80}}\n[analyses.heads]\nkind = 'sweep_heads'\nexamples = 'ioi'\nbatch_tokens = 40\n"
+    )
+    log.touch()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [
+            "lens_probes.studies.study_run",
+            "transformer_lens.model_bridge",
+            "transformers.models.llama.modeling_llama",
+            __name__,
+        ]
+    )
+    for attempt in range(21):
+        wanted = len(log.read_text().split()) + rng.randint(1, 3)
+        child = context.Process(target=logged_study, args=(study, tmp_path / "out", log))
+        child.start()
+        while attempt < 20 and child.is_alive() and len(log.read_text().split()) < wanted:
+            time.sleep(0.002)
+        if attempt < 20:
+            time.sleep(rng.uniform(0, 0.03))
+            child.kill()
+        child.join()
+        assert child.exitcode == (-signal.SIGKILL if attempt < 20 else 0)
+    same(
+        lp.load_result(tmp_path / "out" / "heads"), lp.run_study(study, tmp_path / "fresh")["heads"]
+    )
+    pieces = len(list((tmp_path / "fresh" / "cache").iterdir()))
+    print(f"{pieces} pieces, {len(log.read_text().split()) - pieces} repeated")
+    assert pieces <= len(log.read_text().split()) <= pieces + 20
+
+
+def test_two_workers_give_the_single_process_rows_also_when_one_is_killed(
+    load, planted_model, examples, tokens, tmp_path
+):
+    pytest.importorskip("distributed")
+    model, ioi = load("llama"), lp.load_task("ioi", limit=100)
+    jobs = [
+        lambda **own: lp.search_heads(model, examples, k=2, screen=5, metric="angle", **own),
+        lambda **own: lp.compare(
+            model,
+            examples,
+            heads={"mine": ["0.1", "1.0"]},
+            mean="dataset",
+            calibration=tokens,
+            **own,
+        ),
+        lambda **own: lp.sweep_heads(
+            model, examples, metric=lambda clean, edited, examples: edited[:, 5], **own
+        ),
+        lambda **own: planted.study(planted_model, planted.questions(60, "??+-"), **own),
+    ]
+    with workers.cluster(workers=2) as client:
+        for job in jobs:
+            same(job(client=client), job())
+        victim, finished_at_kill = min(client.run(os.getpid).values()), []
+
+        def kill_midway():
+            while len(list(tmp_path.iterdir())) < 5:
+                time.sleep(0.005)
+            os.kill(victim, signal.SIGKILL)
+            finished_at_kill.append(len(list(tmp_path.iterdir())))
+
+        threading.Thread(target=kill_midway, daemon=True).start()
+        same(
+            lp.sweep_heads(model, ioi, client=client, cache=tmp_path, batch_tokens=40),
+            lp.sweep_heads(model, ioi),
+        )
+        assert finished_at_kill[0] < len(list(tmp_path.iterdir()))
+        changed = lp.load_model(model.original_model.name_or_path)
+        changed.blocks[0].ln1.original_component.weight.data += 1
+        with pytest.raises(ValueError, match="your model differs"):
+            lp.evaluate(changed, examples, client=client)

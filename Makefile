@@ -1,0 +1,50 @@
+# Every target sets up what it needs in $(VENV). Only Python 3.11 and make are required.
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+# Further requirements, such as 'transformer-lens==3.9.*'.
+WITH ?=
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow test-tl3 lint docs package bench
+
+demo: $(VENV)/.base
+	$(BIN)/lens-probes demo --out out/demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -m slow -s
+
+test-tl3:
+	$(MAKE) test VENV=.venv-tl3 WITH="'transformer-lens==3.9.*'"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+	$(BIN)/pytest -n 2 -m docs
+
+package: $(VENV)/.dev
+	$(BIN)/python -m build
+
+bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(CASES)
+
+# PyTorch is pinned for development only: the package itself takes a range.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)/.base: pyproject.toml $(VENV)/.torch
+	$(BIN)/pip install --quiet --editable . $(WITH)
+	touch $@
+
+$(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml $(VENV)/.torch
+	$(BIN)/pip install --quiet --editable '.[$*]' $(WITH)
+	touch $@ $(VENV)/.test $(VENV)/.base

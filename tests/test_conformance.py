@@ -31,8 +31,6 @@ NOT_HOOKED = ("gemma2", "gemma3_text", "olmo2")
 REFUSED = {  # (architecture, model class or None for both, feature): words of the error.
     ("gpt_neox", None, "mid lens"): "side by side",
     ("gptj", None, "mid lens"): "side by side",
-    ("gptj", "bridge", "after softmax"): "does not take effect",
-    ("opt", "bridge", "after softmax"): "does not take effect",
     ("olmo2", None, "other edits at q"): "all heads together",
     ("mixtral", None, "pruning"): "experts",
 }

@@ -31,7 +31,12 @@ edits = st.one_of(
     st.builds(lambda h, w: lp.layer_mean_heads(h, **w), heads, where),
     st.builds(lambda h, w: lp.mean_heads(h, reference=REFERENCE, **w), heads, where),
     st.builds(lambda h, w: lp.resample_heads(h, reference=REFERENCE, **w), heads, where),
-    st.builds(lambda k, h: lp.knockout(k, heads=h), st.sampled_from(["word", -2, [0, 1]]), heads),
+    st.builds(
+        lambda k, h, when: lp.knockout(k, heads=h, when=when),
+        st.sampled_from(["word", -2, [0, 1]]),
+        heads,
+        st.sampled_from(["before_softmax", "after_softmax"]),
+    ),
     st.builds(
         lambda q: lp.knockout("word", queries=q, layers=[1, 2]),
         st.sampled_from(["last", ["last", "answer"]]),
@@ -166,6 +171,26 @@ def test_the_model_is_left_as_found_after_an_exception_at_any_step(
     with model.blocks[1].attn.register_forward_pre_hook(fail), pytest.raises(error):
         run()
     assert snapshot(model, tokens[:1, :4]) == before
+
+
+def test_knockout_in_a_softmax_stacks_survives_the_cache_and_ends_with_ctrl_c(load, examples):
+    model, scores = load("opt"), torch.zeros(1, tiny.HEADS, 5, 5)
+    first, second, both = (lp.knockout(keys, when="after_softmax") for keys in (1, 2, [1, 2]))
+    edits = {"stacked": [first, second], "both": both}
+    cached, again = (
+        lp.generate(model, examples, edits, max_new_tokens=6, fast=own).rows
+        for own in (True, False)
+    )
+    assert cached["token_ids"].tolist() == again["token_ids"].tolist()
+    tokens = cached.groupby("condition")["token_ids"].agg(list)
+    assert tokens["stacked"] == tokens["both"] != tokens["clean"]
+
+    def interrupt(x, hook):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        lp.logit_lens(model, examples, {"e": [both, ("blocks.1.attn.hook_q", interrupt)]})
+    assert torch.nn.functional.softmax(scores, -1).min() > 0
 
 
 def test_the_users_own_hooks_stay_and_take_effect(model, examples):

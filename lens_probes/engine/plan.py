@@ -13,7 +13,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lens_probes.data.tokens import Item
-from lens_probes.models.attention import editing_mask
+from lens_probes.models.attention import SIDE_DOORS
 from lens_probes.models.network import Hook, Network
 from lens_probes.models.weights import Slot
 
@@ -60,7 +60,7 @@ class Edit:
     """A change to one activation inside attention. Equal keys mean equal changes."""
 
     layer: int
-    site: str  # A key of SITES, or "mask".
+    site: str  # A key of SITES or of SIDE_DOORS.
     key: Hashable
     change: Callable[[Tensor, Frame], Tensor] = field(compare=False)
     markers: tuple[Marker, ...] = ()
@@ -126,7 +126,7 @@ def edit_hooks(net: Network, edits: Sequence[Edit], frame: Callable[[], Frame]) 
 
         return net.hook_name(edit.layer, edit.site), change
 
-    return [hook_for(edit) for edit in edits if edit.site != "mask"]
+    return [hook_for(edit) for edit in edits if edit.site not in SIDE_DOORS]
 
 
 @contextmanager
@@ -135,10 +135,10 @@ def edited(net: Network, plan: Plan, frame: Callable[[], Frame]) -> Iterator[Non
     with ExitStack() as stack:
         stack.enter_context(net.hooked([*edit_hooks(net, plan.edits, frame), *plan.hooks]))
         for edit in plan.edits:
-            if edit.site == "mask":
+            if edit.site in SIDE_DOORS:
 
-                def change(mask: Tensor, edit: Edit = edit) -> Tensor:
-                    return edit.change(mask, frame())
+                def change(values: Tensor, edit: Edit = edit) -> Tensor:
+                    return edit.change(values, frame())
 
-                stack.enter_context(editing_mask(net, edit.layer, change))
+                stack.enter_context(SIDE_DOORS[edit.site](net, edit.layer, change))
         yield

@@ -12,6 +12,7 @@ from lens_probes.engine.plan import Plan, edit_hooks, edited
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.conditions import InterventionLike, as_condition
 from lens_probes.interventions.tracker import Tracker
+from lens_probes.models.attention import SIDE_DOORS
 from lens_probes.models.network import Hook, Model
 from lens_probes.models.weights import swapped
 
@@ -26,7 +27,7 @@ def hooks(
     The arguments are those of `apply`.
     """
     runner, plan, tracker = _prepare(model, intervention, examples, bos)
-    if plan.weights or any(edit.site == "mask" for edit in plan.edits):
+    if plan.weights or any(edit.site in SIDE_DOORS for edit in plan.edits):
         raise ValueError(
             "Hooks cannot express this intervention on this model. Use lens_probes.apply."
         )

@@ -120,7 +120,7 @@ class Knockout(Intervention):
         heads = self.heads or [
             head for head in net.heads if self.layers is None or head.layer in self.layers
         ]
-        options = ("scores", "mask") if self.when == "before_softmax" else ("pattern",)
+        options = ("scores", "mask") if self.when == "before_softmax" else ("pattern", "softmax")
         site = next((site for site in options if runner.checks.writes(site)), None)
         if site is None:
             remedy = " Use when='before_softmax'." if self.when == "after_softmax" else ""

@@ -1,15 +1,16 @@
-"""Attention's side doors: the key-value cache, and the mask of bridges that ignore score hooks."""
+"""Attention's side doors: the key-value cache, and ways into bridges that ignore hooks there."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lens_probes.models.network import Network
 
@@ -65,6 +66,37 @@ def editing_mask(net: Network, layer: int, edit: Callable[[Tensor], Tensor]) -> 
 
     with net.blocks[layer].attn.register_forward_pre_hook(before, with_kwargs=True, prepend=True):
         yield
+
+
+@contextmanager
+def editing_softmax(net: Network, layer: int, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Edit the pattern, as `[batch, head, query, key]`, as it leaves this attention's softmax."""
+
+    class Editing(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            output = func(*args, **(kwargs or {}))
+            return edit(output) if func is nn.functional.softmax and output.ndim == 4 else output
+
+    def leave(*_: Any) -> None:
+        inside.close()
+
+    def enter(*_: Any) -> None:
+        leave()  # Ctrl-C skips even an always_call hook.
+        inside.enter_context(Editing())
+
+    attention = net.blocks[layer].attn
+    with (
+        ExitStack() as inside,
+        attention.register_forward_pre_hook(enter),
+        attention.register_forward_hook(leave, prepend=True, always_call=True),
+    ):
+        yield
+
+
+# Sites that no hook point serves, and what edits each.
+SIDE_DOORS = {"mask": editing_mask, "softmax": editing_softmax}
 
 
 def continues_cache(args: Any, kwargs: dict[str, Any]) -> bool:

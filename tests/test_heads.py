@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -128,6 +130,32 @@ def test_the_screen_is_right_for_a_small_edit_and_says_what_is_estimated(
     )
     error = np.linalg.norm(screened["delta"] - exact["delta"]) / np.linalg.norm(exact["delta"])
     assert error < (0.3 if metric in ("kl", "angle") else 0.03)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "opt", "bloom", "qwen3"])
+@pytest.mark.parametrize(("metric", "site"), [("kl", "q"), ("logit_diff", "z"), ("angle", "z")])
+def test_packing_changes_no_estimate(load, backend, architecture, examples, metric, site):
+    twice = lp.Example(examples[0].prompt, ["Rome"], examples[0].choices)
+    task, ablate = lp.Task("t", [*examples, twice]), partial(lp.layer_mean_heads, site=site)
+    packed, plain = (
+        Effects(Runner(load(architecture, backend), fast=own), [task], metric, ablate).estimate(
+            [lp.Head(1, 1)]
+        )["value"]
+        for own in (True, False)
+    )
+    assert plain.std() > 1e-3
+    np.testing.assert_allclose(packed, plain, rtol=2e-3, atol=1e-4)
+
+
+def test_the_screen_contrasts_answers_that_are_read_at_different_places(model, examples):
+    task = lp.Task("t", [*examples, lp.Example("Mary went to", ["John"], ["John", "7"])])
+    effects = Effects(Runner(model), [task], "logit_diff", partial(lp.scale_heads, factor=0.99))
+    assert effects.items[-1].ids != effects.items[-2].ids
+    estimated, exact = (
+        changes(rows[rows["example"] == len(examples)])
+        for rows in (effects.estimate(), effects.measure([[head] for head in EVERY]))
+    )
+    assert np.linalg.norm(estimated - exact) / np.linalg.norm(exact) < 0.03
 
 
 @pytest.mark.parametrize("metric", ["kl", "angle", "logit_diff"])

@@ -68,6 +68,9 @@ class Batch:
         nodes: The distinct tokens that some item reads; `places` says where each sits.
         read_row: For every read of every item in turn, its index into `nodes`.
         read_item: For every read, its item.
+
+    Args:
+        apart: Pack, but let no two items share a token, so that each has gradients of its own.
     """
 
     def __init__(
@@ -77,9 +80,10 @@ class Batch:
         *,
         share: bool,
         left: bool = False,
+        apart: bool = False,
     ) -> None:
         self.items = items
-        paths = _paths(items, markers) if share else [[] for _ in items]
+        paths = _paths(items, markers, apart) if share else [[] for _ in items]
         rows: dict[Hashable, int] = {}
         # Generation goes on from each row by itself, so there every item keeps its own.
         ends = [path[-1] if share and not left else index for index, path in enumerate(paths)]
@@ -126,13 +130,13 @@ class Batch:
         return stacked
 
 
-def _paths(items: Sequence[Item], markers: Sequence[Marker]) -> list[list[int]]:
+def _paths(items: Sequence[Item], markers: Sequence[Marker], apart: bool) -> list[list[int]]:
     """Each item's path through the tree of prefixes. A node is a token with its history of edits."""
     tree: dict[Hashable, int] = {}
     paths = []
-    for item in items:
+    for index, item in enumerate(items):
         marks = list(zip(*(marker.codes(item) for marker in markers), strict=True)) or [()]
-        path, node = [], -1
+        path, node = [], -1 - index * apart
         for position, token in enumerate(item.ids):
             node = tree.setdefault((node, token, marks[min(position, len(marks) - 1)]), len(tree))
             path.append(node)

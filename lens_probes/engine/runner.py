@@ -161,6 +161,13 @@ class Runner:
                 )
                 pending = [[left[index] for index in batch] for batch in regrouped]
 
+    def passes(
+        self, batch: Batch, plans: Sequence[Plan], sites: Collection[str] = (), whole: bool = False
+    ) -> Iterator[Pass]:
+        if batch.packing is None:
+            return plain_passes(self.net, batch, plans, sites, whole=whole)
+        return Replay(self.net, batch, plans, sites).passes(self.budget)
+
     def run(
         self,
         items: Sequence[Item],
@@ -174,13 +181,8 @@ class Runner:
 
         def work(some: list[Item]) -> dict[int, T]:
             batch = Batch(some, markers, share=share)
-            passes = (
-                Replay(self.net, batch, plans, sites).passes(self.budget)
-                if share
-                else plain_passes(self.net, batch, plans, sites, whole=whole)
-            )
             readings = {}
-            for state in passes:
+            for state in self.passes(batch, plans, sites, whole=whole):
                 require_finite(
                     state.per_read(state.final), [some[i] for i in batch.read_item.tolist()]
                 )

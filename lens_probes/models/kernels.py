@@ -17,7 +17,7 @@ Shortcut = tuple[nn.Module, nn.Module, Callable[[Tensor], Tensor]]
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:
-    if x.dtype.itemsize < 4 or not x.is_cpu:
+    if x.dtype.itemsize < 4 or not x.is_cpu or x.requires_grad:
         return nn.functional.gelu(x, approximate="tanh")
     root = math.sqrt(8 / math.pi)  # (1 + tanh u) / 2 = sigmoid 2u, which a CPU computes faster.
     return torch.addcmul(x.new_tensor(root), x, x, value=0.044715 * root).mul_(x).sigmoid_().mul_(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -91,6 +92,8 @@ class Effects:
             own = [answers[0], *rivals * (metric == "logit_diff")]
             self._options.append(range(len(self.items), len(self.items) + len(own)))
             self.items += own
+        if all(len(own) == 2 for own in self._options):  # No choice of rival to make.
+            self._rivals = [own[1] for own in self._options]
 
     def condition(self, heads: Sequence[Head]) -> Condition:
         return self.reference + (as_condition(self.ablate(list(heads))) if heads else ())
@@ -136,7 +139,8 @@ class Effects:
                 "objective": "projection",
                 "directions": angles.leading(states[1], self.rank)[1],
             }
-        arrays = compute(runner, slopes, self.items, conditions, **settings)
+        contrasts = self._contrasts() if self.metric == "logit_diff" else []
+        arrays = compute(runner, slopes, contrasts or self.items, conditions, **settings)
         if not arrays["change"].any():
             raise ValueError(
                 "The screen sees no change in any head's output (z) under this ablation. Leave "
@@ -151,7 +155,26 @@ class Effects:
         if self.metric == "kl":
             values = (level + change[..., 0] ** 2 / 2 + change[..., 1:].sum(-1)).clip(min=0)
             return self._rows(np.vstack([np.zeros_like(level), values]))
-        return self._rows(self.from_log_probs(np.vstack([level, level + change[..., 0]])))
+        values = np.vstack([level, level + change[..., 0]])
+        return self._rows(values if contrasts else self.from_log_probs(values))
+
+    def _contrasts(self) -> list[Item]:
+        """An item per example that holds its answer and its rival, which halves the gradient pass.
+
+        There are none if any two are read at different places, as after a bare space token.
+        """
+        if self._rivals is None:
+            self.measure([])
+        pairs = [
+            (self.items[own[0]], self.items[rival])
+            for own, rival in zip(self._options, self._rivals or (), strict=True)
+        ]
+        if any(gold.ids != rival.ids for gold, rival in pairs):
+            return []
+        return [
+            replace(gold, reads=gold.reads * 2, targets=gold.targets + rival.targets)
+            for gold, rival in pairs
+        ]
 
     def from_log_probs(self, log_prob: Float[np.ndarray, "condition item"]) -> np.ndarray:
         gold = log_prob[:, [own[0] for own in self._options]]

@@ -20,7 +20,6 @@ from torch import Tensor
 from lens_probes.data.tokens import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.gradients import Trace, traced
-from lens_probes.engine.passes import plain_passes
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.scoring import divergence
@@ -38,10 +37,11 @@ def slopes(
     """The first-order `change` of k objectives, as `[plan, item, head, k]`, and their `level`.
 
     The first plan is the starting point. Each other adds the ablation of all heads of one layer,
-    whose outputs do not depend on each other.
+    whose outputs do not depend on each other. For an item with two targets, `"log_prob"` is that
+    of the first minus that of the second.
     """
     net = runner.net
-    _, pad, whole = runner.route(plans)
+    pack, pad, whole = runner.route(plans)
     if whole or not runner.checks.replays():
         raise ValueError(
             f"Screening does not work on {net.name} as it is hooked up. Leave out screen=."
@@ -49,10 +49,10 @@ def slopes(
     layers, last = range(net.n_layers), ("post", net.n_layers - 1)
 
     def work(some: list[Item]) -> tuple[Tensor, Tensor]:
-        batch = Batch(some, share=False)
+        batch = Batch(some, share=pack, apart=True)
         clean = None
         if from_clean and objective == "kl":
-            (state,) = plain_passes(net, batch, [Plan()], ())
+            (state,) = runner.passes(Batch(some, share=pack), [Plan()])
             clean = state.per_read(state.logits()).log_softmax(-1)
         with traced(net, batch, plans[0], [*(("z", layer) for layer in layers), last]) as trace:
             level, objectives = _objectives(trace, trace.read(*last), objective, clean, directions)
@@ -108,16 +108,17 @@ def _objectives(
     log_probs = logits.log_softmax(-1)
     if objective == "log_prob":
         targets = [token for item in batch.items for token in item.targets]
-        chosen = log_probs[range(len(targets)), targets].cpu()
+        signs = torch.tensor([(-1) ** i for item in batch.items for i in range(len(item.targets))])
+        chosen = signs * log_probs[range(len(targets)), targets].cpu()
         return torch.zeros(len(batch.items)).index_add(0, batch.read_item, chosen), [chosen.sum()]
     probs = log_probs.detach().exp()
-    signs = np.stack(
+    coins = np.stack(
         [
             np.random.default_rng(item.ids).integers(2, size=probs.shape[1], dtype=np.int8)
             for item in batch.items
         ]
     )
-    noise = probs.sqrt() * (2 * torch.from_numpy(signs).to(probs) - 1)
+    noise = probs.sqrt() * (2 * torch.from_numpy(coins).to(probs) - 1)
     fisher = ((noise - probs * noise.sum(-1, keepdim=True)) * logits).sum()
     if clean is None:
         return torch.zeros(len(probs)), [fisher]

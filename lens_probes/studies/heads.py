@@ -228,13 +228,14 @@ def greedy(
         1 if direction == "damage" else -1
     )
     found: list[Head] = []
+    best: list[int] = []
     curve = []
     for size in range(k):
         pool = [head for head in every if head not in found]
         if screen is not None and screen < len(pool):
             guesses = effects.estimate(found)
             guesses = guesses[~guesses["group"].isin([every.index(head) for head in found])]
-            best = shortlist(effects, guesses, screen, lambda change: sign * change, found)
+            best = shortlist(effects, guesses, screen, lambda change: sign * change, found, best)
             pool = [every[index] for index in best]
         rows = effects.measure([[*found, head] for head in pool])
         winner = int((sign * changes(rows)).idxmax())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import pandas as pd
 
@@ -22,19 +22,21 @@ def shortlist(
     size: int,
     worth: Callable[[pd.Series], pd.Series],
     base: Sequence[Head] = (),
+    earlier: Collection[int] = (),
 ) -> list[int]:
     """The groups of `guesses`, which index the model's heads, whose change is worth most.
 
     A first-order estimate can be a hundred times too small in the first layer. So that layer's
-    heads, and the runners-up, are tried on a few prompts, and corrected by their error there.
-    The angle belongs to the whole set, and has no such trial.
+    heads, the runners-up and a search's `earlier` shortlist are tried on a few prompts, and
+    corrected by their error there. The angle belongs to the whole set, and has no such trial.
     """
     every, estimates = effects.runner.net.heads, changes(guesses)
     scores = worth(estimates).sort_values(ascending=False, kind="stable")
+    sure = size // 2  # So small a trial may fill only half of the list.
     doubtful = [
         group
         for place, group in enumerate(scores.index)
-        if size <= place < 1.5 * size or every[group].layer == 0
+        if place >= sure and (place < 3 * size or every[group].layer == 0 or group in earlier)
     ]
     if doubtful and effects.metric != "angle":
         keys, few = _few_prompts(effects)
@@ -42,7 +44,7 @@ def shortlist(
         there = guesses[pd.MultiIndex.from_frame(guesses[["task", "example"]]).isin(keys)]
         error = _levels(tried).to_numpy() - _levels(there)[doubtful]
         scores[doubtful] = scores[doubtful].clip(lower=worth(estimates[doubtful] + error))
-        scores.iloc[: size // 2] = float("inf")  # So small a trial may fill only half of the list.
+        scores.iloc[:sure] = float("inf")
     return sorted(scores.nlargest(size).index)
 
 

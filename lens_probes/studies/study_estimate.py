@@ -133,8 +133,11 @@ def _work(runner: Runner, settings: Entry) -> float:
     )
     head = net.cfg.d_model * net.cfg.d_vocab / weights.block_size(net)  # An unembedding, in tokens.
     conditions = 1 + len(get("interventions") or get("pruned") or ())
-    # In passes. A head costs half of one.
-    sweep = 1 + (len(net.heads) / 2 if get("screen") is None else 3 + settings["screen"] / 2)
+    # In passes. A head costs half of one; a screen adds its gradient, and its trial on 1 prompt in 32.
+    screen = get("screen")
+    sweep = 1 + (
+        len(net.heads) / 2 if screen is None else 3 + screen / 2 + (net.n_heads + screen) / 32
+    )
     calibration = get("samples", 0) * (get("length") or min(net.n_ctx, 2048))
     text = 0.0
     if get("text") is not None:

@@ -101,6 +101,7 @@ def with_average(table: pd.DataFrame, groups: Sequence[str]) -> pd.DataFrame:
         delta=("delta", "mean"),
         delta_error=("delta_error", pooled),
     ).reset_index()
+    mean["delta"] = mean["delta"].round(14) + 0.0  # Gains and losses that cancel leave 1e-18.
     low, high = student(mean["value"], mean["error"], mean["n"])
     flat = mean["error"] == 0  # Every task is at 0 or 1, where only Wilson's bounds have a width.
     low, high = low.mask(flat, mean["low"]), high.mask(flat, mean["high"])

@@ -34,7 +34,6 @@ def literal(text: Any) -> str:
 
 def cell(value: Any) -> str:
     if isinstance(value, float):
-        value = 0.0 if abs(value) < 1e-15 else value  # What is left of a difference of equal means.
         return "" if value != value else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "" if value is None or value is pd.NA else str(value)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -63,17 +63,16 @@ def passes(
     seed: int,
 ) -> dict[str, tuple[np.ndarray, list[Item], Any]]:
     """For each control that has any samples: their indices, their items and the intervention."""
-    made: dict[str, dict[int, Item | None]] = {
-        "random": {i: item for i, item in enumerate(items) if item.spans["random"]},
-        "answer_only": {i: answer_only(item, runner.encoder.start) for i, item in enumerate(items)},
-    }
     donors = sorted(items, key=lambda item: item.ids)
-    made["patching"] = {
-        i: patched(item, donors, seed) for i, item in enumerate(items) if not labels[i]
+    makers: dict[str, Callable[[Item, bool], Item | None]] = {
+        "random": lambda item, wrong: item if item.spans["random"] else None,
+        "answer_only": lambda item, wrong: answer_only(item, runner.encoder.start),
+        "patching": lambda item, wrong: None if wrong else patched(item, donors, seed),
     }
     chosen = {}
-    for name in (name for name in names if name in made):
-        if own := {i: item for i, item in made[name].items() if item is not None}:
+    for name in (name for name in names if name in makers):
+        made = enumerate(map(makers[name], items, labels))
+        if own := {i: item for i, item in made if item is not None}:
             condition = (knockout("random", when=when),) if name == "random" else ()
             chosen[name] = np.array(list(own)), list(own.values()), condition
     return chosen

@@ -15,6 +15,9 @@ import torch
 
 import lens_probes as lp
 from lens_probes.engine import store, workers
+from lens_probes.engine.pieces import even_runs
+from lens_probes.engine.plan import Edit, Plan
+from lens_probes.engine.runner import Runner
 from tests import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore:The intact model", "ignore:planted")
@@ -47,6 +50,25 @@ def test_a_rerun_computes_only_what_is_missing_or_damaged(
     written.clear()
     same(lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=12), expected)
     assert sorted(written) == [first.stem, second.stem, third.stem]
+
+
+def test_the_pieces_of_a_sweep_hold_equal_work():
+    layers = [layer for layer in range(12) for _ in range(12)]
+    plans = [Plan(), *(Plan((Edit(layer, "z", i, None),)) for i, layer in enumerate(layers))]
+    runs = even_runs(plans, 12)
+    assert [run[0] for run in runs] == [0] * 4
+    assert [index for run in runs for index in run[1:]] == list(range(1, 145))
+    blocks = [sum(13 - layers[index - 1] for index in run[1:]) for run in runs]
+    assert max(blocks) < 1.1 * min(blocks)
+
+
+def test_the_default_for_bos_is_no_part_of_a_models_identity(folder_of, backend):
+    model = lp.load_model(folder_of("gpt2"), backend=backend)
+    before = Runner(model).checksum
+    model.cfg.default_prepend_bos = not model.cfg.default_prepend_bos
+    assert Runner(model).checksum == before
+    model.cfg.eps *= 2
+    assert Runner(model).checksum != before
 
 
 def test_a_changed_input_never_gets_a_stale_answer(folder_of, examples, tokens, tmp_path):
@@ -120,8 +142,6 @@ def test_two_runs_share_a_folder(folder_of, examples, tmp_path):
 
 def logged_study(study, out, log):
     """Runs in a child: notes each piece of a sweep as its computation starts."""
-    from lens_probes.engine.runner import Runner
-
     measure = Runner.measure
 
     def noting(self, items, *args):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from lens_probes.data.tokens import Item
 from lens_probes.engine import workers
 from lens_probes.engine.batches import group
+from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.engine.store import NoDigest, Store, code_digest, digest
 from lens_probes.models import user_hooks
@@ -18,7 +21,7 @@ from lens_probes.models import user_hooks
 Measurement = Callable[..., Arrays]  # (runner, items, plans, **settings) -> [condition, item, ...]
 
 # A piece is one batch under a run of neighbouring conditions, so prefixes and layers stay shared.
-# It repeats the reference pass, which costs about as much as two of its conditions.
+# It repeats the reference pass, which costs about as much as two of this average number.
 CONDITIONS_PER_PIECE = 36
 
 
@@ -41,12 +44,7 @@ def compute(
         return measurement(runner, items, plans, **settings)
 
     batches = [list(range(len(items)))] if together else group(items, runner.budget, share=True)
-    others = list(range(1, len(conditions)))
-    runs = [
-        [0, *others[i : i + CONDITIONS_PER_PIECE]]
-        for i in range(0, len(others), CONDITIONS_PER_PIECE)
-    ]
-    pieces = [(batch, run) for run in runs or [[0]] for batch in batches]
+    pieces = [(batch, run) for run in even_runs(plans, runner.net.n_layers) for batch in batches]
     store, keys = None, []
     if (
         base := cache_key(
@@ -99,6 +97,25 @@ def compute(
             place(number, piece)
             bar.update()
     return arrays
+
+
+def even_runs(plans: Sequence[Plan], n_layers: int) -> list[list[int]]:
+    """Indices of neighbouring plans, each run led by the reference and about as much work.
+
+    Runs of one length would leave workers idle, since a late layer's heads cost little.
+    """
+
+    def cost(before: Plan, plan: Plan) -> int:
+        """In blocks, with one for the output head."""
+        changed = [edit.layer for edit in set(before.edits) ^ set(plan.edits)]
+        return 1 + n_layers - (0 if plan.hooks else min(changed, default=0))
+
+    costs = np.array([cost(*pair) for pair in pairwise(plans)])
+    if len(costs) <= CONDITIONS_PER_PIECE:
+        return [list(range(len(plans)))]
+    count = math.ceil(len(costs) / CONDITIONS_PER_PIECE)
+    run_of = (costs.cumsum() - 1) * count // costs.sum()
+    return [[0, *(1 + np.flatnonzero(run_of == run)).tolist()] for run in np.unique(run_of)]
 
 
 def cache_key(runner: Runner, *inputs: Any) -> str | None:

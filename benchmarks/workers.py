@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,44 +12,48 @@ import torch
 
 import lens_probes as lp
 from benchmarks.heads import prompts
-from benchmarks.measuring import GPT2, load
+from benchmarks.measuring import GPT2, load, timed
 from lens_probes.engine.workers import cluster
+
+ROUNDS = 2
 
 
 def _alone(barrier: Any, seconds: Any) -> None:
     torch.set_num_threads(1)
     model = load(GPT2)
     examples = prompts(model, 16, 0)
-    barrier.wait()
-    start = time.perf_counter()
-    lp.sweep_heads(model, examples)
-    seconds.put(time.perf_counter() - start)
+    for _ in range(ROUNDS):
+        barrier.wait()
+        start = time.perf_counter()
+        lp.sweep_heads(model, examples)
+        seconds.put(time.perf_counter() - start)
 
 
 def workers() -> None:
     context = multiprocessing.get_context("spawn")
-    barrier, seconds = context.Barrier(2), context.Queue()
+    barrier, seconds = context.Barrier(3), context.Queue()
     processes = [context.Process(target=_alone, args=(barrier, seconds)) for _ in range(2)]
     for process in processes:
         process.start()
-    ideal = np.mean([seconds.get() for _ in processes]) / 2  # Each did the whole sweep.
-    for process in processes:
-        process.join()
     model = load(GPT2)
     examples = prompts(model, 16, 0)
     torch.set_num_threads(2)
+    ideals, spreads = [], []
     with cluster(workers=2) as client:
-        lp.sweep_heads(
-            model, ["One two", "Three four"], client=client
-        )  # The workers load the model.
-        start = time.perf_counter()
-        spread = lp.sweep_heads(model, examples, client=client)
-        ours = time.perf_counter() - start
+        assert set(client.run(torch.get_num_threads).values()) == {1}
+        lp.sweep_heads(model, ["One two"], client=client)  # The workers load the model.
+        for _ in range(ROUNDS):  # In turns, since a shared machine's speed drifts.
+            barrier.wait()
+            ideals.append(np.mean([seconds.get() for _ in processes]) / 2)  # Each did it all.
+            spreads.append(timed(partial(lp.sweep_heads, model, examples, client=client)))
+    for process in processes:
+        process.join()
+    ideal, ours = min(ideals), min(spreads)
     here = lp.sweep_heads(model, examples, heads=["9.9"])
     np.testing.assert_allclose(
-        spread.rows.query("condition == 'L9H9'")["value"], here.rows["value"], atol=1e-4
+        ours.output.rows.query("condition == 'L9H9'")["value"], here.rows["value"], atol=1e-4
     )
     print(
-        f"| Two one-thread workers, gpt2 sweep | {ours:.1f} | {ideal:.1f} | {ideal / ours:.2f}× | "
-        "| | against two independent processes |"
+        f"| Two one-thread workers, gpt2 sweep | {ours.seconds:.1f} | {ideal:.1f} | "
+        f"{ideal / ours.seconds:.2f}× | | | against two independent processes |"
     )

@@ -8,6 +8,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -41,6 +42,10 @@ def scatter(
     # A task rather than scattered data, so that the scheduler can make it again if a worker dies.
     shared = client.submit(_Parcel.open, _Parcel((setup, conditions, settings)), pure=False)
     run_id = uuid.uuid4().hex
+    # Dask queues tasks only past two a thread. Until then it would heap them all on the worker
+    # that holds `shared`, so those get a hint.
+    threads = client.nthreads()
+    hints = islice(cycle(threads), 2 * sum(threads.values()))
     futures = {
         client.submit(
             _work,
@@ -49,6 +54,7 @@ def scatter(
             _Parcel([items[i] for i in batch]),
             run,
             key=f"piece-{run_id}-{number}",
+            **({"workers": hint, "allow_other_workers": True} if (hint := next(hints, "")) else {}),
         ): number
         for number, (batch, run) in pieces.items()
     }
@@ -98,15 +104,25 @@ def cluster(workers: int | None = None, scheduler: str | None = None) -> Iterato
         "dashboard": False,
         "dashboard_address": "127.0.0.1:0",
     }
-    # Dask's defaults would give every worker one thread for its arithmetic, whatever we ask.
+    settings = {
+        # The default gives every worker one thread for its arithmetic, whatever we ask.
+        "distributed.nanny.pre-spawn-environ": {},
+        "distributed.worker.profile.enabled": False,  # It feeds the dashboard, which is off.
+    }
     with (
-        dask.config.set({"distributed.nanny.pre-spawn-environ": {}}),
+        dask.config.set(settings),
         SpecCluster(
             specs, {"cls": Scheduler, "options": options}, silence_logs=logging.ERROR
         ) as local,
         Client(local) as client,
     ):
+        # A worker imports the user's script, and with it torch, before its environment is set.
+        client.register_worker_callbacks(_limit_threads)
         yield client
+
+
+def _limit_threads() -> None:
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 def _environments(workers: int) -> list[dict[str, str]]:

@@ -67,8 +67,8 @@ def test_each_command_writes_results_and_a_report(run, folder_of, line, kind, co
 
 def test_the_demo_and_check_run_on_any_model(run, folder_of):
     assert run(f"demo {folder_of('gpt2')}")[0] == 0 and Path("out/demo/report.html").exists()
-    out = run(f"check {folder_of('opt')}")[1]
-    assert "yes  logit lens" in out and "no   knockout after the softmax" in out
+    out = run(f"check {folder_of('gpt_neox')}")[1]
+    assert "yes  logit lens" in out and "no   lens between attention and MLP" in out
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def test_a_rerun_computes_only_what_is_missing_or_damaged(
     first, second, third, *others = sorted(tmp_path.iterdir())
     assert len(written) == 3 + len(others) > 5
     first.unlink()
-    second.write_bytes(second.read_bytes()[:-1] + b"?")
+    *kept, last = second.read_bytes()
+    second.write_bytes(bytes([*kept, last ^ 1]))
     third.write_bytes(others[0].read_bytes())
     written.clear()
     same(lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=12), expected)

@@ -21,8 +21,8 @@ from lens_probes.models import user_hooks
 Measurement = Callable[..., Arrays]  # (runner, items, plans, **settings) -> [condition, item, ...]
 
 # A piece is one batch under a run of neighbouring conditions, so prefixes and layers stay shared.
-# It repeats the reference pass, which costs about as much as two of this average number.
-CONDITIONS_PER_PIECE = 36
+# It repeats the reference pass, which costs about as much as two of its conditions.
+CONDITIONS_PER_PIECE = 36  # On average.
 
 
 def compute(

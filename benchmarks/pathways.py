@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 import lens_probes as lp
 from benchmarks.measuring import SMOL, Timing, load, report, timed
 from lens_probes.data.tokens import Item
-from lens_probes.readouts import generation, samples
+from lens_probes.readouts import generation
+from lens_probes.readouts.probes import samples
 from lens_probes.studies.pathway import study
 
 TEMPLATE = "Q: Who wrote Emma?\nA: Austen\nQ: {prompt}\nA:"

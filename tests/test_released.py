@@ -15,7 +15,7 @@ import lens_probes as lp
 from lens_probes.cli.commands import app
 from lens_probes.results import figures
 from lens_probes.results.summary import SUMMARIES
-from lens_probes.studies.study_file import read_study
+from lens_probes.study_files.reading import read_study
 from tests import every_result
 
 HERE = Path(__file__).parent

@@ -31,7 +31,7 @@ def demo(
     model: o.ModelName = "openai-community/gpt2", out: o.Out = None, device: o.Device = None
 ) -> None:
     """A tour on built-in data: heads, the lens, pruning and pathways. A few minutes on a laptop."""
-    from lens_probes.studies import demo
+    from lens_probes.cli import demo
 
     folder = running.writable(out or Path("out", "demo"))
     running.write(demo.demo(lp.load_model(model, device=device)), folder, f"lens_probes on {model}")
@@ -297,9 +297,9 @@ def run(
     scheduler: o.Scheduler = None,
 ) -> None:
     """Run a whole study. Run it again to resume."""
-    from lens_probes.engine.workers import cluster
-    from lens_probes.studies.study_estimate import estimate
-    from lens_probes.studies.study_run import Study
+    from lens_probes.jobs.workers import cluster
+    from lens_probes.study_files.estimate import estimate
+    from lens_probes.study_files.running import Study
 
     if dry_run:
         table = estimate(Study(study, model or (), limit))

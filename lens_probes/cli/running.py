@@ -38,7 +38,7 @@ class Job:
         return {"calibration": text, "samples": samples, "length": length}
 
     def pruned(self, methods: Iterable[str], sparsity: str, *calibration: Any) -> dict[str, Any]:
-        from lens_probes.interventions.pruners import as_methods
+        from lens_probes.interventions.pruning.pruners import as_methods
 
         level, chosen = (
             sparsity if ":" in sparsity else number(sparsity),
@@ -66,7 +66,7 @@ def reporting(command: Callable[..., Mapping[str, Any]]) -> Callable[..., None]:
         scheduler: o.Scheduler = None,
         **own: Any,
     ) -> None:
-        from lens_probes.engine.workers import cluster
+        from lens_probes.jobs.workers import cluster
 
         folder = writable(out or Path("out", command.__name__))
         place = {"device_map": device} if device == "auto" else {"device": device}
@@ -91,7 +91,7 @@ def reporting(command: Callable[..., Mapping[str, Any]]) -> Callable[..., None]:
 
 def write(results: Mapping[str, Any], folder: Path, title: str) -> None:
     """The first result goes in the folder itself, and any others in folders under it."""
-    from lens_probes.studies.study_run import folder_name
+    from lens_probes.study_files.running import folder_name
 
     for index, (name, result) in enumerate(results.items()):
         result.save(folder / folder_name(name) if index else folder)

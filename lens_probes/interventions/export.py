@@ -7,7 +7,7 @@ from pathlib import Path
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.conditions import InterventionLike, as_condition
 from lens_probes.interventions.heads import HeadEdit
-from lens_probes.interventions.weights import Weights
+from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import weights
 from lens_probes.models.checkpoints import read_checkpoint, write_checkpoint
 from lens_probes.models.network import Model, Network

@@ -17,9 +17,9 @@ from lens_probes.data.example import Example, Task
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Item
 from lens_probes.engine.decoding import decode
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.runner import Condition, Runner, RunOptions
 from lens_probes.interventions.conditions import Interventions, as_conditions
+from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
 from lens_probes.readouts.answers import abstains, answer_span, asked, matches
 from lens_probes.readouts.record import example_index, long_form, name_of, record

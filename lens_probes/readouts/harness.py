@@ -13,9 +13,9 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from lens_probes.data.example import Example
 from lens_probes.data.tokens import Item
 from lens_probes.engine.decoding import decode
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.conditions import InterventionLike, as_condition
+from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
 from lens_probes.readouts.likelihood import likelihoods
 

@@ -17,11 +17,11 @@ from lens_probes.data.example import Example, Task
 from lens_probes.data.tasks import as_task, as_tasks
 from lens_probes.data.tokens import Encoder, Item, labelled
 from lens_probes.engine.passes import Pass
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.engine.scoring import chunks, divergence, per_item, score
 from lens_probes.interventions.conditions import Interventions, as_conditions
+from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model, Network
 from lens_probes.readouts.likelihood import scorable
 from lens_probes.readouts.record import example_index, long_form, record

@@ -14,11 +14,11 @@ from lens_probes.data.example import Example, Task
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.text import as_texts
 from lens_probes.data.tokens import Item, labelled
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.engine.scoring import score
 from lens_probes.interventions.conditions import InterventionLike, Interventions, as_conditions
+from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.results.intervals import Z, wilson

@@ -13,7 +13,7 @@ import pandas as pd
 from lens_probes._version import __version__
 from lens_probes.data.example import Task
 from lens_probes.engine.runner import Condition, Runner
-from lens_probes.interventions.weights import Weights
+from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import identity
 from lens_probes.results.result import Result
 

@@ -15,16 +15,16 @@ from lens_probes.data.tasks import as_task, as_tasks
 from lens_probes.engine.runner import Condition, Runner, RunOptions
 from lens_probes.head import Head, Heads, as_heads
 from lens_probes.interventions.heads import HeadEdit, layer_mean_heads, mean_heads, scale_heads
-from lens_probes.interventions.pruners import Method, as_methods
-from lens_probes.interventions.pruning import prune
-from lens_probes.interventions.weights import Weights
+from lens_probes.interventions.pruning.prune import prune
+from lens_probes.interventions.pruning.pruners import Method, as_methods
+from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import weights
 from lens_probes.models.network import Model
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
-from lens_probes.studies.effects import Effects, Metric
-from lens_probes.studies.heads import greedy, random_groups
+from lens_probes.studies.heads.effects import Effects, Metric
+from lens_probes.studies.heads.sweep import greedy, random_groups
 
 STANDARD_TASKS = ("boolq", "rte", "winogrande", "arc_challenge", "openbookqa")
 _WAYS = list(product(("scale", "mean"), ("q", "z")))

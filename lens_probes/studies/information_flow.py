@@ -12,11 +12,11 @@ from lens_probes.arguments import at_least
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Item
 from lens_probes.engine.passes import Pass
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.knockout import knockout
 from lens_probes.interventions.positions import Positions, Where
+from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.results.result import Result

@@ -16,21 +16,21 @@ from lens_probes.arguments import at_least
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Item
 from lens_probes.engine.passes import Pass
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.interventions.heads import scale_heads
-from lens_probes.interventions.pruners import Method, as_methods, as_sparsity
-from lens_probes.interventions.pruning import prune
-from lens_probes.interventions.weights import Weights
+from lens_probes.interventions.pruning.prune import prune
+from lens_probes.interventions.pruning.pruners import Method, as_methods, as_sparsity
+from lens_probes.interventions.pruning.weights import Weights
+from lens_probes.jobs.pieces import compute
 from lens_probes.models import weights
 from lens_probes.models.network import Model, Network
 from lens_probes.readouts import likelihood
 from lens_probes.readouts.lens import lens_rows
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
-from lens_probes.studies.effects import Ablation, Effects, Metric
-from lens_probes.studies.heads import sweep_rows
+from lens_probes.studies.heads.effects import Ablation, Effects, Metric
+from lens_probes.studies.heads.sweep import sweep_rows
 
 
 def sweep_sparsity(

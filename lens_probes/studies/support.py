@@ -13,7 +13,7 @@ from lens_probes.data.example import Example
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.heads import layer_mean_heads, scale_heads
 from lens_probes.interventions.knockout import knockout
-from lens_probes.interventions.pruning import prune
+from lens_probes.interventions.pruning.prune import prune
 from lens_probes.models.network import Model
 from lens_probes.readouts.generation import generate
 from lens_probes.readouts.lens import logit_lens

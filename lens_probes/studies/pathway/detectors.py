@@ -6,7 +6,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from lens_probes.readouts.classifiers import CrossValidated, Features, fit, many_small_fits, predict
+from lens_probes.readouts.probes.classifiers import (
+    CrossValidated,
+    Features,
+    fit,
+    many_small_fits,
+    predict,
+)
 from lens_probes.results.intervals import auroc
 from lens_probes.results.summary import DETECTORS, LEVEL, aurocs
 from lens_probes.studies.pathway.nulls import flips

@@ -12,14 +12,14 @@ import pandas as pd
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.example import Span, Task
 from lens_probes.data.tasks import as_tasks
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.knockout import knockout
+from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
-from lens_probes.readouts import samples
 from lens_probes.readouts.answers import matches
-from lens_probes.readouts.classifiers import CrossValidated, choose_layers, shuffle, split
 from lens_probes.readouts.generation import Judge, replies
+from lens_probes.readouts.probes import samples
+from lens_probes.readouts.probes.classifiers import CrossValidated, choose_layers, shuffle, split
 from lens_probes.readouts.record import long_form, name_of, record
 from lens_probes.results.intervals import auroc
 from lens_probes.results.result import Result

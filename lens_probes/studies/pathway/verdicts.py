@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lens_probes.readouts.answers import normalise
-from lens_probes.readouts.samples import label_doubts
+from lens_probes.readouts.probes.samples import label_doubts
 from lens_probes.results.intervals import auroc
 from lens_probes.results.pathway_figures import SMALLEST_GROUP
 from lens_probes.studies.pathway.nulls import flips

@@ -7,8 +7,8 @@ import torch
 
 import lens_probes as lp
 from lens_probes.engine.runner import Runner
-from lens_probes.studies.effects import Effects
-from lens_probes.studies.shortlist import changes, shortlist
+from lens_probes.studies.heads.effects import Effects
+from lens_probes.studies.heads.shortlist import changes, shortlist
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The intact model")

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from lens_probes.arguments import at_least, one_of
 from lens_probes.engine.memory import reusing_memory
-from lens_probes.engine.pieces import cache_key
 from lens_probes.engine.runner import Runner, RunOptions
-from lens_probes.engine.store import Store, digest
-from lens_probes.interventions import pruners
-from lens_probes.interventions.calibration import Stream, windows
-from lens_probes.interventions.pruners import METHODS, Method, Sparsity, as_sparsity
-from lens_probes.interventions.weights import Weights
+from lens_probes.interventions.pruning import pruners
+from lens_probes.interventions.pruning.calibration import Stream, windows
+from lens_probes.interventions.pruning.pruners import METHODS, Method, Sparsity, as_sparsity
+from lens_probes.interventions.pruning.weights import Weights
+from lens_probes.jobs.pieces import cache_key
+from lens_probes.jobs.store import Store, digest
 from lens_probes.models import weights
 from lens_probes.models.network import Model, Network
 from lens_probes.models.weights import Matrix, Slot

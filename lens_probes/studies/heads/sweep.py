@@ -18,8 +18,8 @@ from lens_probes.interventions.heads import scale_heads
 from lens_probes.models.network import Model, Network
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
-from lens_probes.studies.effects import Ablation, Effects, Metric
-from lens_probes.studies.shortlist import changes, shortlist
+from lens_probes.studies.heads.effects import Ablation, Effects, Metric
+from lens_probes.studies.heads.shortlist import changes, shortlist
 
 
 def sweep_heads(

@@ -15,7 +15,7 @@ from torch import Tensor
 from lens_probes.data.text import as_texts
 from lens_probes.engine.passes import capture, capture_shape, embed
 from lens_probes.engine.runner import Runner
-from lens_probes.interventions.pruners import add_outer_products
+from lens_probes.interventions.pruning.pruners import add_outer_products
 from lens_probes.models.network import Stop
 from lens_probes.models.weights import watching_input
 

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 import lens_probes as lp
-from lens_probes.engine import store, workers
-from lens_probes.engine.pieces import even_runs
 from lens_probes.engine.plan import Edit, Plan
 from lens_probes.engine.runner import Runner
+from lens_probes.jobs import store, workers
+from lens_probes.jobs.pieces import even_runs
 from tests import planted
 
 pytestmark = pytest.mark.filterwarnings("ignore:The intact model", "ignore:planted")
@@ -39,7 +39,7 @@ def written(monkeypatch):
 def test_a_rerun_computes_only_what_is_missing_or_damaged(
     model, examples, tmp_path, written, monkeypatch
 ):
-    monkeypatch.setattr("lens_probes.engine.pieces.CONDITIONS_PER_PIECE", 5)
+    monkeypatch.setattr("lens_probes.jobs.pieces.CONDITIONS_PER_PIECE", 5)
     expected = lp.sweep_heads(model, examples)
     same(lp.sweep_heads(model, examples, cache=tmp_path, batch_tokens=12), expected)
     first, second, third, *others = sorted(tmp_path.iterdir())
@@ -164,7 +164,7 @@ def test_a_study_killed_twenty_times_ends_with_the_same_rows(folder_of, tmp_path
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
-            "lens_probes.studies.study_run",
+            "lens_probes.study_files.running",
             "transformer_lens.model_bridge",
             "transformers.models.llama.modeling_llama",
             __name__,

@@ -20,10 +20,10 @@ from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.positions import Where
 from lens_probes.models import identity
 from lens_probes.models.network import Model
-from lens_probes.readouts import classifiers, samples
 from lens_probes.readouts.answers import matches
-from lens_probes.readouts.classifiers import CrossValidated
 from lens_probes.readouts.generation import Judge, style_for
+from lens_probes.readouts.probes import classifiers, samples
+from lens_probes.readouts.probes.classifiers import CrossValidated
 from lens_probes.readouts.record import long_form, name_of, record
 from lens_probes.results import storage
 from lens_probes.results.intervals import auroc

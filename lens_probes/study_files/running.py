@@ -17,10 +17,10 @@ from lens_probes.data.named import NAMES
 from lens_probes.data.tasks import load_task
 from lens_probes.models.loading import load_model, read_config
 from lens_probes.models.network import Model
-from lens_probes.readouts.probes import Probes
+from lens_probes.readouts.probes.fitting import Probes
 from lens_probes.results.report import write_report
 from lens_probes.results.result import Result, combine
-from lens_probes.studies.study_file import (
+from lens_probes.study_files.reading import (
     ABLATIONS,
     ANALYSES,
     INTERVENTIONS,

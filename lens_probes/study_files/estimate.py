@@ -16,8 +16,8 @@ from lens_probes.engine.runner import Runner
 from lens_probes.models import weights
 from lens_probes.models.loading import load_model
 from lens_probes.readouts.likelihood import text_windows
-from lens_probes.studies.study_file import ANALYSES, INTERVENTIONS, Entry
-from lens_probes.studies.study_run import Study
+from lens_probes.study_files.reading import ANALYSES, INTERVENTIONS, Entry
+from lens_probes.study_files.running import Study
 
 _PRUNING_PASSES = {"magnitude": 0.0, "wanda": 1.7, "sparsegpt": 3.0}
 

@@ -8,10 +8,10 @@ import transformers
 
 import lens_probes as lp
 from lens_probes.cli import main
-from lens_probes.studies.study_file import read_study
+from lens_probes.study_files.reading import read_study
 from tests import tiny
 
-STUDIES = Path(__file__).parents[1] / "studies"
+STUDIES = Path(__file__).parents[2] / "studies"
 SAMPLED = "--calibration sampled --samples 4 --length 16"
 
 

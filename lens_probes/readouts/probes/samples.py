@@ -14,14 +14,14 @@ from torch import Tensor
 from lens_probes.data.example import Example, Task
 from lens_probes.data.tokens import Item
 from lens_probes.engine.passes import Pass
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.interventions.positions import Where
+from lens_probes.jobs.pieces import compute
 from lens_probes.readouts.answers import asked
-from lens_probes.readouts.classifiers import Features, Labels
 from lens_probes.readouts.generation import Judge, replies
 from lens_probes.readouts.likelihood import likelihoods
+from lens_probes.readouts.probes.classifiers import Features, Labels
 
 SITES = {"resid": "post", "attn": "attn", "mlp": "mlp"}
 _P_TRUE = "Question: {}\nProposed answer: {}\nIs the proposed answer (A) True or (B) False?"

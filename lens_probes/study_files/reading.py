@@ -15,16 +15,16 @@ from lens_probes.data.tasks import load_task
 from lens_probes.interventions import heads
 from lens_probes.interventions.export import load_weights
 from lens_probes.interventions.knockout import knockout
-from lens_probes.interventions.pruners import METHODS
-from lens_probes.interventions.pruning import prune
+from lens_probes.interventions.pruning.prune import prune
+from lens_probes.interventions.pruning.pruners import METHODS
 from lens_probes.models.loading import load_model
 from lens_probes.readouts.generation import generate
 from lens_probes.readouts.lens import logit_lens
 from lens_probes.readouts.likelihood import evaluate, perplexity
-from lens_probes.readouts.probes import fit_probes
-from lens_probes.studies.attribution import attribute_logits
+from lens_probes.readouts.probes.fitting import fit_probes
 from lens_probes.studies.comparison import compare
-from lens_probes.studies.heads import search_heads, sweep_heads
+from lens_probes.studies.heads.attribution import attribute_logits
+from lens_probes.studies.heads.sweep import search_heads, sweep_heads
 from lens_probes.studies.information_flow import sweep_knockout
 from lens_probes.studies.pathway.study import pathways
 from lens_probes.studies.sparsity import inspect_pruning, sweep_sparsity

@@ -14,11 +14,11 @@ from torch import Tensor
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Item
 from lens_probes.engine.passes import Pass
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.conditions import UserHook
 from lens_probes.interventions.heads import scale_heads
+from lens_probes.jobs.pieces import compute
 from lens_probes.models import weights
 from lens_probes.models.linearise import logit_directions
 from lens_probes.models.network import Model
@@ -26,7 +26,7 @@ from lens_probes.readouts.lens import require_lens
 from lens_probes.readouts.likelihood import likelihoods
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.results.result import Result
-from lens_probes.studies.effects import Effects
+from lens_probes.studies.heads.effects import Effects
 
 
 def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions]) -> Result:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from lens_probes.data.example import Task
 from lens_probes.head import Head
-from lens_probes.studies.effects import Effects
+from lens_probes.studies.heads.effects import Effects
 
 
 def changes(rows: pd.DataFrame) -> pd.Series:

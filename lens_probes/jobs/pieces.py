@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from lens_probes.data.tokens import Item
-from lens_probes.engine import workers
 from lens_probes.engine.batches import group
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
-from lens_probes.engine.store import NoDigest, Store, code_digest, digest
+from lens_probes.jobs import workers
+from lens_probes.jobs.store import NoDigest, Store, code_digest, digest
 from lens_probes.models import user_hooks
 
 Measurement = Callable[..., Arrays]  # (runner, items, plans, **settings) -> [condition, item, ...]

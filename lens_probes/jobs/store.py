@@ -51,7 +51,7 @@ def code_digest() -> str:
     from importlib.metadata import version
 
     package = Path(__file__).parents[1]
-    rooms = ("data", "models", "engine", "interventions", "readouts", "studies")
+    rooms = ("data", "models", "engine", "jobs", "interventions", "readouts", "studies")
     sources = [
         path.read_text("utf-8") for room in rooms for path in sorted((package / room).rglob("*.py"))
     ]

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoTokenizer
 
 import lens_probes as lp
-from lens_probes.interventions import pruners
+from lens_probes.interventions.pruning import pruners
 from tests import literal_pruning, tiny
 
 

@@ -17,17 +17,17 @@ from lens_probes.arguments import at_least, one_of
 from lens_probes.data.example import Example, Task
 from lens_probes.data.tokens import Item, labelled
 from lens_probes.engine.passes import Pass
-from lens_probes.engine.pieces import compute
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.engine.scoring import divergence
 from lens_probes.head import Head
 from lens_probes.interventions.conditions import InterventionLike, as_condition
+from lens_probes.jobs.pieces import compute
 from lens_probes.readouts.lens import candidates
 from lens_probes.readouts.likelihood import likelihoods, scorable
 from lens_probes.readouts.record import example_index, long_form, name_of
-from lens_probes.studies import angles
-from lens_probes.studies.screen import slopes
+from lens_probes.studies.heads import angles
+from lens_probes.studies.heads.screen import slopes
 
 CustomMetric = Callable[
     [Float[Tensor, "batch vocab"], Float[Tensor, "batch vocab"], list[Example]],

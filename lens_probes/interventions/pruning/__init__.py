@@ -1,0 +1,1 @@
+"""Magnitude, Wanda and SparseGPT pruning."""

@@ -1,0 +1,1 @@
+"""Which heads matter: sweeps, searches, their screen, and direct attribution."""

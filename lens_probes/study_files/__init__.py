@@ -1,0 +1,1 @@
+"""Read, check, estimate and run a study file."""

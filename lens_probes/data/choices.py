@@ -87,17 +87,19 @@ def find_gold(
 def _position(kind: str, answer: str, options: Options) -> int:
     """The choice that an answer names under one reading, or -1."""
     if kind == "text":
-        found = [i for i, text in enumerate(options.texts) if text == answer] or [
+        indices = [i for i, text in enumerate(options.texts) if text == answer] or [
             i for i, text in enumerate(options.texts) if text.casefold() == answer.casefold()
         ]
     elif kind == "letter":
         labels = [label.upper() for label in options.labels] or ascii_uppercase
-        found = [i for i, label in enumerate(labels) if label == answer.strip("().").upper()]
+        indices = [i for i, label in enumerate(labels) if label == answer.strip("().").upper()]
     else:
+        first_position = 1 if kind == "index1" else 0
         number = re.fullmatch(r"([0-9]{1,3})(?:\.0)?", answer)
-        found = [int(number[1]) - (kind == "index1")] if number else []
-    valid = found and 0 <= found[0] < len(options.texts) and options.texts[found[0]]
-    return found[0] if valid else -1
+        indices = [int(number[1]) - first_position] if number else []
+    if indices and 0 <= indices[0] < len(options.texts) and options.texts[indices[0]]:
+        return indices[0]
+    return -1
 
 
 def _split(text: str) -> list[Any]:

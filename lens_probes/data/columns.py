@@ -60,8 +60,8 @@ def header_score(cells: Sequence[str], columns: Columns | None) -> int:
     known = {role: set().union(*tiers) for role, tiers in _TIERS.items()}
     for role, names in given.items():
         known.setdefault(role, set()).update(normalise(name) for name in names)
-    found = {normalise(cell) for cell in cells if len(cell) < 200} - {""}
-    return len(found & set().union(*known.values())) if found & known["prompt"] else 0
+    names = {normalise(cell) for cell in cells if len(cell) < 200} - {""}
+    return len(names & set().union(*known.values())) if names & known["prompt"] else 0
 
 
 def find_roles(names: Sequence[str], columns: Columns | None) -> Roles:
@@ -114,14 +114,14 @@ def _given(names: Sequence[str], columns: Columns) -> Roles:
 
 def _usual(role: str, names: Sequence[str]) -> list[str]:
     for tier in _TIERS[role]:
-        found = [name for name in names if normalise(name) in tier]
-        if len(found) > 1:
+        matches = [name for name in names if normalise(name) in tier]
+        if len(matches) > 1:
             raise ValueError(
-                f"the columns {found} could each be the {role}. "
-                f"Choose one: columns={{{role!r}: {found[0]!r}}}."
+                f"the columns {matches} could each be the {role}. "
+                f"Choose one: columns={{{role!r}: {matches[0]!r}}}."
             )
-        if found:
-            return found
+        if matches:
+            return matches
     return []
 
 
@@ -133,15 +133,15 @@ def _numbered(role: str, names: Sequence[str]) -> list[str]:
             stem, mark = match.groups()
             if not (stem == "answer" and mark.isdigit()):  # answer1 and answer2 may be aliases.
                 series[stem][int(mark) if mark.isdigit() else ascii_lowercase.index(mark)] = name
-    found = []
+    candidates = []
     for numbered in series.values():
         start = min(numbered)
         length = next(n for n in range(len(numbered) + 1) if start + n not in numbered)
         if start <= 1 and length >= 2:
-            found.append([numbered[start + n] for n in range(length)])
-    if len(found) > 1:
+            candidates.append([numbered[start + n] for n in range(length)])
+    if len(candidates) > 1:
         raise ValueError(
-            f"{found[0]} and {found[1]} could each be the {role}. "
-            f"Choose: columns={{{role!r}: {found[0]}}}."
+            f"{candidates[0]} and {candidates[1]} could each be the {role}. "
+            f"Choose: columns={{{role!r}: {candidates[0]}}}."
         )
-    return found[0] if found else []
+    return candidates[0] if candidates else []

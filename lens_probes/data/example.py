@@ -32,6 +32,10 @@ class Example:
             that is scored after prompt + choice, as in WinoGrande), `bare_question` (the prompt
             still has to be posed to the model) and `verbatim` (join prompt
             and choice exactly as lm-eval does).
+
+    >>> example = lp.Example("The capital of Peru is", ["Lima"], spans={"subject": "Peru"})
+    >>> example.ranges("subject")
+    [(15, 19)]
     """
 
     prompt: str | Messages
@@ -71,6 +75,7 @@ class Example:
 
     @property
     def _user_turn(self) -> int:
+        """The index of a chat's last user message, or of its last message if it has none."""
         assert not isinstance(self.prompt, str)
         users = [i for i, message in enumerate(self.prompt) if message["role"] == "user"]
         return users[-1] if users else -1
@@ -82,15 +87,18 @@ class Example:
                 f"{self.text[:60]!r} has no span {name!r}; it has {sorted(self.spans) or 'none'}."
             )
         span: Any = self.spans[name]
-        parts = [span] if isinstance(span, str) or _is_range(span) else span
-        if not isinstance(parts, list | tuple) or not parts:
+        places = [span] if isinstance(span, str) or _is_range(span) else span
+        if not isinstance(places, list | tuple) or not places:
             raise ValueError(f"Span {name!r} must be a substring or (start, end), not {span!r}.")
-        return [_locate(name, part, self.text) for part in parts]
+        return [_locate(name, place, self.text) for place in places]
 
     def wrap(self, template: str = "{prompt}", *, chat: bool = False) -> Example:
         """Put the prompt at `{prompt}` in a template, and in a user turn if `chat`.
 
         Spans move with it. All other braces, in the template and the prompt, stay as they are.
+
+        >>> lp.Example("Why?").wrap("Q: {prompt} A:").prompt
+        'Q: Why? A:'
         """
         before, marker, after = template.partition("{prompt}")
         if not marker or marker in after:
@@ -110,7 +118,16 @@ class Example:
 
 
 class Task(Sequence[Example]):
-    """A named sequence of examples. A slice is a task of the same name."""
+    """A named sequence of examples. A slice is a task of the same name.
+
+    Args:
+        name: What results call the task.
+        examples: Any number of `Example`s. `load_task` makes a task from anything else.
+
+    >>> task = lp.Task("sums", [lp.Example("1 + 1 =", ["2"]), lp.Example("2 + 2 =", ["4"])])
+    >>> task[1:]
+    Task('sums', 1 examples)
+    """
 
     def __init__(self, name: str, examples: Iterable[Example]) -> None:
         self.name = name
@@ -173,23 +190,25 @@ def _is_range(span: Any) -> bool:
     )
 
 
-def _locate(name: str, part: Any, text: str) -> Range:
-    if _is_range(part):
-        if not 0 <= part[0] < part[1] <= len(text):
+def _locate(name: str, place: Any, text: str) -> Range:
+    """The character range of a place in a span, which is a range already or a substring."""
+    if _is_range(place):
+        if not 0 <= place[0] < place[1] <= len(text):
             raise ValueError(
-                f"Span {name!r} = {part} is not within the {len(text)} characters of {text[:60]!r}."
+                f"Span {name!r} = {place} is not within the {len(text)} characters of "
+                f"{text[:60]!r}."
             )
-        return int(part[0]), int(part[1])
-    if not isinstance(part, str) or not part.strip():
-        raise ValueError(f"Span {name!r} must be a substring or (start, end), not {part!r}.")
-    found = [match.span() for match in re.finditer(re.escape(part), text)]
-    words = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(part)}(?!\w)", text)]
-    found = words or found
-    if not found:
-        raise ValueError(f"Span {name!r} = {part!r} does not occur in {text[:60]!r}.")
-    if len(found) > 1:
+        return int(place[0]), int(place[1])
+    if not isinstance(place, str) or not place.strip():
+        raise ValueError(f"Span {name!r} must be a substring or (start, end), not {place!r}.")
+    # Whole words come first, so that "Al" is not ambiguous in "Al met Alice".
+    as_word = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(place)}(?!\w)", text)]
+    ranges = as_word or [match.span() for match in re.finditer(re.escape(place), text)]
+    if not ranges:
+        raise ValueError(f"Span {name!r} = {place!r} does not occur in {text[:60]!r}.")
+    if len(ranges) > 1:
         raise ValueError(
-            f"Span {name!r} = {part!r} occurs {len(found)} times in {text[:60]!r}. "
-            f"Give its character range: one of {found}."
+            f"Span {name!r} = {place!r} occurs {len(ranges)} times in {text[:60]!r}. "
+            f"Give its character range: one of {ranges}."
         )
-    return found[0]
+    return ranges[0]

@@ -60,7 +60,10 @@ def key_spans(question: str) -> list[Range]:
     text, every content word is marked. The rules are for English. At least one word always stays
     unmarked, and the result may be empty.
 
-    >>> key_spans("What is the capital of New Zealand?")
+    Args:
+        question: Any text, without a template around it.
+
+    >>> lp.key_spans("What is the capital of New Zealand?")
     [(12, 19), (23, 34)]
     """
     words = [
@@ -101,6 +104,7 @@ def _is_function_word(word: str) -> bool:
 
 
 def _quoted(question: str, words: list[Range]) -> set[int]:
+    """The indices of the words inside quotation marks."""
     marked: set[int] = set()
     # TriviaQA wraps some whole questions in quotes, and doubles those inside.
     wrapped = question.startswith('"') and question.rstrip().endswith('"') and '""' in question
@@ -112,6 +116,7 @@ def _quoted(question: str, words: list[Range]) -> set[int]:
 
 
 def _names(question: str, words: list[Range], content: set[int]) -> set[int]:
+    """The indices of the words that belong to a capitalised name."""
     texts = [question[start:end] for start, end in words]
     capitalised = {i for i, text in enumerate(texts) if text[0].isupper()}
     names = capitalised & content
@@ -123,6 +128,7 @@ def _names(question: str, words: list[Range], content: set[int]) -> set[int]:
         for i in capitalised - {0}
         if question[words[i - 1][1] : words[i][0]].isspace() and capitalised & {i - 1, i + 1} - {0}
     }
+    # One or two linking words between names belong to them: "Battle of the Somme".
     for i in sorted(names):
         for links in ([i + 1], [i + 1, i + 2]):
             if links[-1] + 1 in names and all(texts[j] in _NAME_LINKS for j in links):
@@ -145,6 +151,7 @@ def _property(texts: list[str], plain: set[int]) -> set[int]:
 
 
 def _join(question: str, words: Iterable[Range]) -> list[Range]:
+    """Merge the ranges of words that stand next to each other."""
     ranges: list[Range] = []
     for start, end in words:
         if ranges and question[ranges[-1][1] : start].strip() in ("", "'s", "’s", "&", ":", "."):

@@ -11,8 +11,8 @@ from lens_probes.data.cells import as_json, as_list, as_strings, as_text, is_emp
 from lens_probes.data.choices import AnswerFormat, find_gold, read_options
 from lens_probes.data.columns import Columns, Roles, find_column, find_roles, normalise
 from lens_probes.data.example import Example, Range, Span
+from lens_probes.data.files.table import Row, Table, located
 from lens_probes.data.keywords import key_spans, popqa_spans
-from lens_probes.data.table import Row, Table, located
 
 # Keys of `Example.meta` that change results. A column gets one only through its role.
 SPECIAL_META = ("gold", "template", "continuation", "verbatim", "group", "popularity")

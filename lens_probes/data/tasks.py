@@ -16,8 +16,8 @@ from typing import Any
 from lens_probes.data.choices import AnswerFormat
 from lens_probes.data.columns import Columns
 from lens_probes.data.example import Example, Span, Task
-from lens_probes.data.files import SUFFIXES, read_table
-from lens_probes.data.frames import is_frame, read_frame
+from lens_probes.data.files.frames import is_frame, read_frame
+from lens_probes.data.files.reading import SUFFIXES, read_table
 from lens_probes.data.named import NAMES, load_named
 from lens_probes.data.rows import to_examples
 
@@ -56,37 +56,39 @@ def load_task(
             open: `"text"`, `"letter"`, `"index0"` or `"index1"`.
         encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
 
-    >>> load_task("capitals", limit=2, template="Fact: {prompt}")[0].prompt
+    >>> lp.load_task("capitals", limit=2, template="Fact: {prompt}")[0].prompt
     'Fact: The capital of France is'
     """
-    pick = partial(_pick, limit=_whole("limit", limit, 1), seed=_whole("seed", seed, 0))
+    pick = partial(
+        _pick, limit=_whole_number("limit", limit, 1), seed=_whole_number("seed", seed, 0)
+    )
     examples: Sequence[Example]
     if isinstance(source, str) and source in NAMES:
         _refuse(repr(source), columns=columns, answer_format=answer_format, encoding=encoding)
-        own_name, examples = source, load_named(source, split, pick)
+        source_name, examples = source, load_named(source, split, pick)
     else:
         if isinstance(source, str | os.PathLike):
             path = _existing_file(source)
             table = read_table(path, split=split, columns=columns, encoding=encoding)
-            own_name, examples = path.stem, to_examples(table, columns, answer_format)
+            source_name, examples = path.stem, to_examples(table, columns, answer_format)
         elif is_frame(source):
             _refuse("a table in memory", encoding=encoding)
-            own_name = "examples"
+            source_name = "examples"
             examples = to_examples(read_frame(source, split), columns, answer_format)
         else:
             _refuse("a list of examples", split=split, columns=columns)
             _refuse("a list of examples", answer_format=answer_format, encoding=encoding)
-            own_name = source.name if isinstance(source, Task) else "examples"
+            source_name = source.name if isinstance(source, Task) else "examples"
             examples = _literal(source)
         examples = [examples[index] for index in pick(len(examples))]
     if not examples:
-        raise ValueError(f"The task {name or own_name!r} has no examples. Give at least one.")
+        raise ValueError(f"The task {name or source_name!r} has no examples. Give at least one.")
     if key is not None:
         examples = [_with_key(example, key(example.text)) for example in examples]
     if template is not None or chat:
         template = "{prompt}" if template is None else template
         examples = [example.wrap(template, chat=chat) for example in examples]
-    return Task(own_name if name is None else name, examples)
+    return Task(source_name if name is None else name, examples)
 
 
 def as_tasks(source: Any, *, limit: int | None = None, names_only: bool = False) -> list[Task]:
@@ -198,7 +200,7 @@ def _refuse(what: str, **options: Any) -> None:
             raise ValueError(f"{option}={value!r} has no effect on {what}. Leave it out.")
 
 
-def _whole(option: str, value: Any, least: int) -> int | None:
+def _whole_number(option: str, value: Any, least: int) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:

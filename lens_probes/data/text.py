@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from lens_probes.data.decoding import read_text
-from lens_probes.data.files import TABLE_SUFFIXES, read_table
-from lens_probes.data.frames import is_frame, read_frame
-from lens_probes.data.hub import download, local_file
+from lens_probes.data.files.decoding import read_text
+from lens_probes.data.files.frames import is_frame, read_frame
+from lens_probes.data.files.reading import TABLE_SUFFIXES, read_table
+from lens_probes.data.named.hub import download, local_file
 from lens_probes.data.rows import to_texts
 
 HELD_OUT = {"wikitext2": "test", "c4": "validation"}
@@ -38,11 +38,15 @@ def load_text(
         split: By default `"test"` for WikiText-2 and `"validation"` for C4.
         column: The column of a table that holds the text, if its name is not a usual one.
         encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+
+    >>> import pandas as pd
+    >>> lp.load_text(pd.DataFrame({"text": ["One document.", "Another."]}))
+    ['One document.', 'Another.']
     """
     if isinstance(source, str) and source in HELD_OUT:
         return (_wikitext2 if source == "wikitext2" else _c4)(split or HELD_OUT[source])
     if is_frame(source):
-        return _some(to_texts(read_frame(source, split), column), "The table")
+        return _require_text(to_texts(read_frame(source, split), column), "The table")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"Give a text's name, a file or a table, not a {type(source).__name__}.")
     path = Path(os.path.expanduser(source))
@@ -55,10 +59,10 @@ def load_text(
     if path.suffix.lower() in TABLE_SUFFIXES:
         columns = {"prompt": column} if column else None
         table = read_table(path, split=split, columns=columns, encoding=encoding)
-        return _some(to_texts(table, column), str(path))
+        return _require_text(to_texts(table, column), str(path))
     if split is not None or column is not None:
         raise ValueError(f"{path} is plain text. Leave out split= and column=.")
-    return _some([read_text(path, encoding)], str(path))
+    return _require_text([read_text(path, encoding)], str(path))
 
 
 def as_texts(source: Any, purpose: Literal["calibration", "perplexity"]) -> list[str]:
@@ -77,10 +81,10 @@ def as_texts(source: Any, purpose: Literal["calibration", "perplexity"]) -> list
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise TypeError(f"Item {index} of the {purpose} texts is {text!r:.80}, not text.")
-    return _some(texts, f"The {purpose} list")
+    return _require_text(texts, f"The {purpose} list")
 
 
-def _some(texts: list[str], origin: str) -> list[str]:
+def _require_text(texts: list[str], origin: str) -> list[str]:
     if not any(text.strip() for text in texts):
         raise ValueError(f"{origin} holds no text. Give at least one document.")
     return texts

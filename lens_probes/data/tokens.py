@@ -98,7 +98,8 @@ class Encoder:
 
     def document(self, text: str) -> list[int]:
         """Running text, with BOS if it is on."""
-        return [self.start] * self.bos + self.encode(text)
+        ids = self.encode(text)
+        return [self.start, *ids] if self.bos else ids
 
     def literal(self, text: str) -> tuple[int, ...]:
         """A prompt exactly as it is, trailing spaces included."""
@@ -124,8 +125,8 @@ class Encoder:
         for answer in (answer.strip(" ") for answer in answers):
             if not answer:
                 raise ValueError(f"An answer or choice of {label} is empty.")
-            spaced = context != text or self._needs_space(text, answer)
-            items.append(prompt.scoring(self._after(context, " " * spaced + answer)))
+            gap = " " if context != text or self._needs_space(text, answer) else ""
+            items.append(prompt.scoring(self._after(context, gap + answer)))
         return items
 
     def first_token(self, item: Item) -> Item:
@@ -140,24 +141,27 @@ class Encoder:
     def pair(self, example: Example, context: str, continuation: str, label: str) -> Item:
         """lm-eval's rule: white space at the end of the context moves to the continuation."""
         stripped = context.rstrip()
-        whole, own = self.encode(context + continuation), self.encode(stripped)
+        whole, context_ids = self.encode(context + continuation), self.encode(stripped)
         item = self._item(example, stripped, label, allow_empty=True)
-        return item.scoring(whole[len(own) :] or self.encode(continuation))
+        return item.scoring(whole[len(context_ids) :] or self.encode(continuation))
 
     def _after(self, context: str, continuation: str) -> list[int]:
-        own, whole = self.encode(context), self.encode(context + continuation)
-        if whole[: len(own)] == own and len(whole) > len(own):
-            return whole[len(own) :]
+        """The continuation's tokens as they are when it follows the context."""
+        context_ids, whole = self.encode(context), self.encode(context + continuation)
+        if whole[: len(context_ids)] == context_ids and len(whole) > len(context_ids):
+            return whole[len(context_ids) :]
         return self.encode(continuation)  # The two would merge into one token.
 
     @cached_property
     def _chat_lacks_bos(self) -> bool:
+        """Whether the model has a chat template that does not begin with BOS."""
         turn = Example([{"role": "user", "content": "a"}])
         return (
             bool(self.tokenizer.chat_template) and self.encode(self._render(turn))[0] != self.start
         )
 
     def _needs_space(self, text: str, answer: str) -> bool:
+        """Whether ordinary writing would put a space between the text and the answer."""
         if not text or text[-1].isspace() or answer[0].isspace() or text.endswith(self._markers):
             return False
         opens = text[-1] in "([{“‘" or (text[-1] in "\"'" and text[-2:-1] in ("", " ", "\n"))
@@ -186,22 +190,24 @@ class Encoder:
         ids = self.encode(text)
         if not ids and not (allow_empty or self.bos):
             raise ValueError(f"The prompt of {label} is empty.")
+        # A chat template decides about BOS itself, also where the user has applied it already.
         templated = (
             not isinstance(example.prompt, str)
             or ids[:1] == [self.start]
             or (text.startswith(self._markers) and self._chat_lacks_bos)
         )
-        lead = int(not ids or (self.bos and not templated))
-        spans = self._spans(example, text, lead) if example.spans else {}
+        bos_ids = [self.start] if not ids or (self.bos and not templated) else []
+        spans = self._spans(example, text, len(bos_ids)) if example.spans else {}
         template = example.meta.get("template")
         return replace(
-            Item.of([self.start] * lead + ids, label),
+            Item.of(bos_ids + ids, label),
             spans=spans,
             template=None if template is None else str(template),
             example=example,
         )
 
-    def _spans(self, example: Example, text: str, lead: int) -> dict[str, tuple[int, ...]]:
+    def _spans(self, example: Example, text: str, n_bos: int) -> dict[str, tuple[int, ...]]:
+        """The positions of the tokens that overlap each span."""
         if not self.tokenizer.is_fast:
             raise ValueError("Spans need a fast tokenizer, which knows each token's characters.")
         offsets = self.tokenizer(
@@ -211,7 +217,7 @@ class Encoder:
 
         def covering(ranges: list[Range]) -> tuple[int, ...]:
             return tuple(
-                lead + index
+                n_bos + index
                 for index, (first, last) in enumerate(offsets["offset_mapping"])
                 if any(first < end + shift and last > start + shift for start, end in ranges)
             )
@@ -225,13 +231,15 @@ class Encoder:
         content = example.text.strip()
         # Searching for the text itself could hit the template's own words.
         marked = self._render(replace(example, spans={}).wrap("\0{prompt}"))
-        found = rendered.find(content, max(marked.rfind("\0"), 0))
-        if found < 0:
+        start = rendered.find(content, max(marked.rfind("\0"), 0))
+        if start < 0:
             raise ValueError(f"The chat template rewrites {content[:60]!r}, so its spans are lost.")
-        return found - example.text.index(content)
+        return start - example.text.index(content)
 
 
 def _trimmed(example: Example, text: str) -> str:
     """Without trailing spaces, unless a chat template put them there."""
-    own = isinstance(example.prompt, str) or example.prompt[-1]["role"] == "assistant"
-    return text.rstrip(" ") if own else text
+    ends_in_users_text = (
+        isinstance(example.prompt, str) or example.prompt[-1]["role"] == "assistant"
+    )
+    return text.rstrip(" ") if ends_in_users_text else text

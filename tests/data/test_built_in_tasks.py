@@ -3,8 +3,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from lens_probes.data import induction, ioi
-from lens_probes.data.named import BUILT_IN
+from lens_probes.data.named import BUILT_IN, induction, ioi
 from lens_probes.data.tasks import load_task
 
 

@@ -11,7 +11,7 @@ from itertools import islice
 
 from lens_probes.data import limits
 from lens_probes.data.columns import Columns
-from lens_probes.data.table import HEADER_SEARCH_ROWS, Table, find_header, from_grid
+from lens_probes.data.files.table import HEADER_SEARCH_ROWS, Table, find_header, from_grid
 
 SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"

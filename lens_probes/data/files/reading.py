@@ -6,11 +6,11 @@ from pathlib import Path
 
 from lens_probes.data import limits
 from lens_probes.data.columns import Columns, header_score
-from lens_probes.data.decoding import read_text
-from lens_probes.data.delimited import SEPARATORS, read_delimited
-from lens_probes.data.json_files import read_json
-from lens_probes.data.table import Row, Table, numbered
-from lens_probes.data.workbook import read_workbook
+from lens_probes.data.files.decoding import read_text
+from lens_probes.data.files.delimited import SEPARATORS, read_delimited
+from lens_probes.data.files.json_files import read_json
+from lens_probes.data.files.table import Row, Table, numbered
+from lens_probes.data.files.workbook import read_workbook
 
 _DELIMITED = (".csv", ".tsv", ".tab")
 _JSON = (".json", ".jsonl", ".ndjson")

@@ -10,7 +10,7 @@ from typing import Any
 from lens_probes.data import limits
 from lens_probes.data.cells import Numeral
 from lens_probes.data.columns import Columns, header_score
-from lens_probes.data.table import Row, Table, check_distinct, from_grid, located
+from lens_probes.data.files.table import Row, Table, check_distinct, from_grid, located
 
 _SPACE = re.compile(r"\s*")
 

@@ -19,7 +19,7 @@ def popqa(row: Row) -> Example:
     meta = {"bare_question": True, "relation": row["prop"], "group": row["subj"] or row["question"]}
     if row.get("s_pop") is not None:
         meta["popularity"] = row["s_pop"]
-    spans = popqa_spans(row["question"], row["prop"]) or _key(row["question"])
+    spans = popqa_spans(row["question"], row["prop"]) or _key_span(row["question"])
     return Example(row["question"], _distinct([*gold, *aliases]), spans=spans, meta=meta)
 
 
@@ -38,11 +38,11 @@ def nq_open(row: Row) -> Example:
 
 def _question(question: str, answers: Iterable[str], **meta: Any) -> Example:
     return Example(
-        question, _distinct(answers), spans=_key(question), meta={"bare_question": True} | meta
+        question, _distinct(answers), spans=_key_span(question), meta={"bare_question": True} | meta
     )
 
 
-def _key(question: str) -> dict[str, list[tuple[int, int]]]:
+def _key_span(question: str) -> dict[str, list[tuple[int, int]]]:
     ranges = key_spans(question)
     return {"key": ranges} if ranges else {}
 

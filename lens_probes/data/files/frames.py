@@ -6,21 +6,23 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from lens_probes.data.table import Table, check_distinct, located, numbered
+from lens_probes.data.files.table import Table, check_distinct, located, numbered
 
 
 def is_frame(source: Any) -> bool:
-    return _is(source, "pandas", "DataFrame") or _is(source, "datasets", "Dataset", "DatasetDict")
+    return _is_instance(source, "pandas", "DataFrame") or _is_instance(
+        source, "datasets", "Dataset", "DatasetDict"
+    )
 
 
 def read_frame(source: Any, split: str | None) -> Table:
-    if _is(source, "datasets", "DatasetDict"):
+    if _is_instance(source, "datasets", "DatasetDict"):
         if split not in source and (split is not None or len(source) != 1):
             raise ValueError(f"Choose a split of the DatasetDict from {list(source)}: split=...")
         source = source[split or next(iter(source))]
     elif split is not None:
         raise ValueError(f"A {type(source).__name__} has no splits. Leave out split={split!r}.")
-    if not _is(source, "pandas", "DataFrame"):
+    if not _is_instance(source, "pandas", "DataFrame"):
         return numbered("The Dataset", map(_plain, source.with_format(None)))
     with located("The DataFrame"):
         check_distinct(map(str, source.columns))
@@ -28,7 +30,7 @@ def read_frame(source: Any, split: str | None) -> Table:
     return numbered("The DataFrame", map(_plain, records))
 
 
-def _is(source: Any, module: str, *classes: str) -> bool:
+def _is_instance(source: Any, module: str, *classes: str) -> bool:
     """`isinstance` without the slow import: an instance means that the module is loaded."""
     kinds = [getattr(sys.modules.get(module), name, None) for name in classes]
     return any(isinstance(kind, type) and isinstance(source, kind) for kind in kinds)

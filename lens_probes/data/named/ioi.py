@@ -57,9 +57,10 @@ def _example(row: int, *, repeat: bool) -> Example:
     rng = random.Random(f"ioi {row}")
     place, thing = rng.choice(PLACES.split()), rng.choice(THINGS.split())
     names = rng.sample(NAMES.split(), 5)
+    # The paper's names: the indirect object, and the subject's first and second mention.
     io, s1, s2 = (names[0], names[1], names[1]) if repeat else names[2:]
     # Rows alternate ABBA and BABA, and each pair moves on to the next template.
-    lap, index = divmod(row // 2, len(TEMPLATES))
+    passes, index = divmod(row // 2, len(TEMPLATES))
     order, first, second = ("BABA", s1, io) if row % 2 else ("ABBA", io, s1)
     template = TEMPLATES[index]
     words = {"first": first, "second": second, "giver": s2, "place": place, "thing": thing}
@@ -72,7 +73,7 @@ def _example(row: int, *, repeat: bool) -> Example:
     return Example(
         template.format(**words),
         answers=(io,),
-        choices=(s1, io) if (lap + index) % 2 else (io, s1),
+        choices=(s1, io) if (passes + index) % 2 else (io, s1),
         spans={"io": locate(io_slot), "s1": locate(s1_slot), "s2": locate("giver")},
         meta={"template": template, "order": order},
     )

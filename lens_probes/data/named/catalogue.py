@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lens_probes.data import questions, zero_shot
-from lens_probes.data.capitals import capital_questions, capitals
 from lens_probes.data.example import Example
-from lens_probes.data.files import read_table
-from lens_probes.data.hub import FOLDER_VARIABLE, download, local_file
-from lens_probes.data.induction import induction
-from lens_probes.data.ioi import ioi, ioi_abc
+from lens_probes.data.files.reading import read_table
+from lens_probes.data.named.capitals import capital_questions, capitals
+from lens_probes.data.named.hub import FOLDER_VARIABLE, download, local_file
+from lens_probes.data.named.induction import induction
+from lens_probes.data.named.ioi import ioi, ioi_abc
+from lens_probes.data.named.questions import hotpot_qa, nq_open, popqa, trivia_qa
+from lens_probes.data.named.zero_shot import (
+    arc,
+    boolq,
+    hellaswag,
+    lambada,
+    openbookqa,
+    piqa,
+    rte,
+    winogrande,
+)
 from lens_probes.data.rows import to_examples
 
 
@@ -32,24 +42,20 @@ BUILT_IN = {
     "capital_questions": capital_questions,
 }
 PUBLISHED = {
-    "boolq": Published("aps/super_glue", "boolq", "validation", zero_shot.boolq),
-    "rte": Published("nyu-mll/glue", "rte", "validation", zero_shot.rte),
-    "winogrande": Published(
-        "allenai/winogrande", "winogrande_xl", "validation", zero_shot.winogrande
-    ),
-    "arc_challenge": Published("allenai/ai2_arc", "ARC-Challenge", "test", zero_shot.arc),
-    "arc_easy": Published("allenai/ai2_arc", "ARC-Easy", "test", zero_shot.arc),
-    "openbookqa": Published("allenai/openbookqa", "main", "test", zero_shot.openbookqa),
-    "piqa": Published("baber/piqa", None, "validation", zero_shot.piqa),
-    "hellaswag": Published("Rowan/hellaswag", None, "validation", zero_shot.hellaswag),
-    "lambada_openai": Published("EleutherAI/lambada_openai", "default", "test", zero_shot.lambada),
-    "popqa": Published("akariasai/PopQA", None, "test", questions.popqa),
-    "popqa_full": Published("akariasai/PopQA", None, "test", questions.popqa),
-    "trivia_qa": Published(
-        "mandarjoshi/trivia_qa", "rc.nocontext", "validation", questions.trivia_qa
-    ),
-    "hotpot_qa": Published("hotpotqa/hotpot_qa", "distractor", "validation", questions.hotpot_qa),
-    "nq_open": Published("google-research-datasets/nq_open", None, "validation", questions.nq_open),
+    "boolq": Published("aps/super_glue", "boolq", "validation", boolq),
+    "rte": Published("nyu-mll/glue", "rte", "validation", rte),
+    "winogrande": Published("allenai/winogrande", "winogrande_xl", "validation", winogrande),
+    "arc_challenge": Published("allenai/ai2_arc", "ARC-Challenge", "test", arc),
+    "arc_easy": Published("allenai/ai2_arc", "ARC-Easy", "test", arc),
+    "openbookqa": Published("allenai/openbookqa", "main", "test", openbookqa),
+    "piqa": Published("baber/piqa", None, "validation", piqa),
+    "hellaswag": Published("Rowan/hellaswag", None, "validation", hellaswag),
+    "lambada_openai": Published("EleutherAI/lambada_openai", "default", "test", lambada),
+    "popqa": Published("akariasai/PopQA", None, "test", popqa),
+    "popqa_full": Published("akariasai/PopQA", None, "test", popqa),
+    "trivia_qa": Published("mandarjoshi/trivia_qa", "rc.nocontext", "validation", trivia_qa),
+    "hotpot_qa": Published("hotpotqa/hotpot_qa", "distractor", "validation", hotpot_qa),
+    "nq_open": Published("google-research-datasets/nq_open", None, "validation", nq_open),
 }
 # These have no official copy on the hub. The values are their default splits.
 FOLDER_ONLY = {

@@ -15,6 +15,8 @@ from lens_probes.data.example import Example
 
 
 class _Fact(NamedTuple):
+    """`phrase` is the country as a sentence names it ("the Netherlands"). The lists hold aliases."""
+
     phrase: str
     countries: list[str]
     capitals: list[str]
@@ -28,6 +30,7 @@ def capitals() -> list[Example]:
         country = fact.countries[0]
         others = [other.capitals[0] for other in facts if other is not fact]
         choices = random.Random(f"capitals {row}").sample(others, 3)
+        # The gold answer takes each place equally often, in well-known and obscure rows alike.
         choices.insert((row + row // 4) % 4, fact.capitals[0])
         prompt = f"The capital of {fact.phrase} is"
         spans = {"subject": country, "relation": "capital"}
@@ -50,8 +53,8 @@ def capital_questions() -> list[Example]:
 
 
 def _question(text: str, answers: list[str], subject: str, relation: str, group: str) -> Example:
-    found = Example(text, spans={"subject": subject, "relation": "capital"})
-    spans = {name: found.ranges(name) for name in found.spans}
+    marked = Example(text, spans={"subject": subject, "relation": "capital"})
+    spans = {name: marked.ranges(name) for name in marked.spans}
     spans["key"] = sorted(spans["subject"] + spans["relation"])
     return Example(
         text,
@@ -62,7 +65,7 @@ def _question(text: str, answers: list[str], subject: str, relation: str, group:
 
 
 def _facts() -> list[_Fact]:
-    table = files("lens_probes.data").joinpath("capitals.tsv").read_text(encoding="utf-8")
+    table = files("lens_probes.data.named").joinpath("capitals.tsv").read_text(encoding="utf-8")
     rows = [line.split("\t") for line in table.splitlines()[1:]]
     return [
         _Fact(country.split("|")[0], country.removeprefix("the ").split("|"), capital.split("|"))

@@ -13,7 +13,7 @@ from typing import Any
 from lens_probes.data import limits
 from lens_probes.data.cells import Numeral, Unclear, is_empty
 from lens_probes.data.columns import Columns
-from lens_probes.data.table import Grid, Table, find_header, from_grid
+from lens_probes.data.files.table import Grid, Table, find_header, from_grid
 
 _PLAIN_FORMAT = re.compile(r"(?P<group>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?")
 _CELL_REFERENCE = re.compile(r"[A-Za-z]\$?\d")

@@ -52,6 +52,7 @@ def lambada(row: Row) -> Example:
 
 
 def _choose(prompt: str, choices: Sequence[str], label: Any, **meta: str) -> Example:
+    """A multiple-choice example whose gold answer is `choices[label]`."""
     gold = -1 if label in ("", None) else int(label)
     if not 0 <= gold < len(choices):
         raise ValueError("It has no public label. Test splits often have none: use 'validation'.")

@@ -1,0 +1,1 @@
+"""From a file or a DataFrame to a `Table`: rows of named cells. Start at `reading`."""

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import plotly.graph_objects as go
 
-from lens_probes.results import comparison_figure, pathway_figures
+from lens_probes.results import comparison_figure, pathway_figures, storage
 from lens_probes.results.charts import curves, dots, head_map, scatter, select
 from lens_probes.results.metrics import METRICS, metric
+from lens_probes.results.summary import means
 from lens_probes.results.theme import Canvas, colours, panels, text, varying
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def views(result: Result) -> list[str]:
         "inside": ["accuracy", "delta_p", "kl", "head_sparsity", "output_change", "importance"],
         "attribution": ["both", "direct_effect", "ablation_effect"],
         "knockout": ["relative_change"],
-        "probes": ["auroc"],
+        "probes": ["auroc" if "label" in rows else "p_probe"],
     }[result.kind]
 
 
@@ -58,7 +59,7 @@ def draw(result: Result, name: str | None, by: str | None) -> go.Figure:
         raise ValueError(f"This result cannot plot {name!r}. It can plot {', '.join(allowed)}.")
     columns = [
         column
-        for column in ("model", "task", "condition", "site", "split", "group")
+        for column in ("model", "task", "condition", "site", "split", "group", "detector")
         if column in summary
     ]
     if by is not None and by not in columns:
@@ -82,7 +83,8 @@ def save_figure(figure: go.Figure, path: str | Path, *, width: int = 900, scale:
         "height": figure.layout.height,
         "scale": scale,
     }
-    path.write_bytes(kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False}))
+    image = kaleido.calc_fig_sync(figure, opts=options, kopts={"mathjax": False})
+    storage.write_atomically(path, image)
     return path
 
 
@@ -214,8 +216,21 @@ def _attribution(result: Result, summary: pd.DataFrame, name: str, by: str | Non
     )
 
 
+def mean_predictions(result: Result) -> pd.DataFrame:
+    """Each layer's mean output. Without labels, probes have nothing else to show."""
+    groups = [column for column in ("model", "task", "layer") if column in result.rows]
+    return means(result.rows, groups, "p_probe", result.rows["p_probe"])
+
+
 def _probes(result: Result, summary: pd.DataFrame, name: str, by: str | None) -> go.Figure:
-    parts = list(panels(summary, varying(summary, ["model", "task"])))
+    if name == "p_probe":
+        table = mean_predictions(result).assign(detector="probe")
+        titles = ("Layer", "Mean probability of label 1 (0–1)")
+        return curves(table, "layer", titles, colour="detector", by=[by, "model", "task"]).figure
+    split = varying(summary, ["model", "task"])
+    if by is not None:
+        split = list(dict.fromkeys([by, *split]))
+    parts = list(panels(summary, split))
     canvas = Canvas([title for title, _ in parts], "Layer", metric(name).title)
     palette = colours(summary["detector"])
     for panel, (_, part) in enumerate(parts):

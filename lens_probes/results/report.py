@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
-from lens_probes.results import figures
+from lens_probes.results import figures, storage
+from lens_probes.results.summary import LEVEL
 from lens_probes.results.tables import as_html, literal
 
 if TYPE_CHECKING:
@@ -87,7 +88,9 @@ def write_report(
 </body></html>"""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
+    if path.name == "report.html":
+        storage.require_our_report(path)
+    storage.write_atomically(path, page.encode())
     return path
 
 
@@ -111,6 +114,10 @@ def headline(result: Result) -> pd.DataFrame:
     if result.kind == "tokens":
         rows = result.rows[result.rows["position"] == result.rows["position"].max()]
         return rows.drop(columns=["task", "example"])
+    if result.kind == "probes" and "label" not in result.rows:
+        return figures.mean_predictions(result)[
+            lambda table: table.columns.intersection(["model", "task", "layer", *LEVEL])
+        ]
     table = result.ranked() if result.kind == "sweep" else result.summary()
     if result.kind in ("lens", "inside"):
         last = (

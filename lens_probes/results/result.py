@@ -12,6 +12,7 @@ import plotly.graph_objects as go
 
 from lens_probes.head import Head
 from lens_probes.results import figures, report, storage, tables
+from lens_probes.results.indexes import read_index
 from lens_probes.results.summary import SUMMARIES, summarise
 
 
@@ -70,17 +71,11 @@ class Result:
 
     def save(self, folder: str | Path) -> Path:
         """Write Parquet and JSON, which `load_result` reads. An earlier result there is replaced."""
-        header = {
-            "kind": self.kind,
-            "meta": self.meta,
-            "findings": self.findings,
-            "warnings": self.warnings,
-        }
-        return storage.write(Path(folder), header, {"rows": self.rows, **self.tables})
+        return storage.write_result(Path(folder), *as_stored(self))
 
     def to_csv(self, path: str | Path) -> None:
         """Write the summary. Text that a spreadsheet would run as a formula gets an apostrophe."""
-        Path(path).write_text(tables.as_csv(self.summary()), encoding="utf-8-sig", newline="")
+        storage.write_atomically(path, tables.as_csv(self.summary()).encode("utf-8-sig"))
 
     def to_latex(self) -> str:
         """The summary as a booktabs table."""
@@ -96,19 +91,43 @@ class Result:
 
 def load_result(folder: str | Path) -> Result:
     """Open what `Result.save` wrote."""
-    header, found = storage.read(Path(folder))
-    if header["kind"] not in SUMMARIES:
+    return from_stored(Path(folder), read_index(Path(folder) / "result.json"))
+
+
+def as_stored(result: Result) -> tuple[dict[str, Any], dict[str, pd.DataFrame]]:
+    """What goes into a result's index, and its tables with the rows among them."""
+    header = {
+        "kind": result.kind,
+        "meta": result.meta,
+        "findings": result.findings,
+        "warnings": result.warnings,
+    }
+    return header, {"rows": result.rows, **result.tables}
+
+
+_NEEDED_TABLES = {
+    "search": ["heads"],
+    "compare": ["chance"],
+    "inside": ["heads"],
+    "pathways": ["detectors", "auroc", "gaps", "samples"],
+}
+
+
+def from_stored(folder: Path, header: Mapping[str, Any]) -> Result:
+    """The result that an index describes."""
+    kind = header["kind"]
+    if kind not in SUMMARIES:
         raise ValueError(
-            f"{folder} holds a result of the unknown kind {header['kind']!r}. Upgrade lens_probes."
+            f"{folder} holds a result of the unknown kind {kind!r}. Upgrade lens_probes."
         )
-    return Result(
-        header["kind"],
-        found.pop("rows"),
-        header["meta"],
-        found,
-        header["findings"],
-        header["warnings"],
-    )
+    if kind in ("sweep", "search", "inside") and header["meta"].get("metric") is None:
+        raise ValueError(f"The result in {folder} is damaged: its meta lacks 'metric'.")
+    for name in ("rows", *_NEEDED_TABLES.get(kind, [])):
+        if f"{name}.parquet" not in header["files"]:
+            raise ValueError(f"The result in {folder} is damaged: it lists no {name}.parquet.")
+    stored = storage.read_tables(folder, header)
+    rows = stored.pop("rows")
+    return Result(kind, rows, header["meta"], stored, header["findings"], header["warnings"])
 
 
 def combine(results: Iterable[Result] | Mapping[str, Result] | Result, *more: Result) -> Result:

@@ -68,6 +68,8 @@ def against_clean(rows: pd.DataFrame, groups: Sequence[str], names: Sequence[str
         .set_axis(rows.index)
     )
     present = [name for name in names if metric(name).column in rows]
+    if not present:
+        raise KeyError(metric(names[0]).column)
     tables = [
         means(rows, groups, name, rows[metric(name).column], clean[metric(name).column])
         for name in present
@@ -201,5 +203,10 @@ SUMMARIES: dict[str, tuple[list[str], Callable[[Result, list[str]], pd.DataFrame
 def summarise(result: Result) -> pd.DataFrame:
     groups, function = SUMMARIES[result.kind]
     groups = ["model"] * ("model" in result.rows) + groups
-    table = function(result, groups)
+    try:
+        table = function(result, groups)
+    except KeyError as error:
+        raise ValueError(
+            f"These are not the rows of a result of {result.kind}: a column is missing ({error})."
+        ) from error
     return table[[column for column in (*groups, "detector", *LEVEL, *DELTA) if column in table]]

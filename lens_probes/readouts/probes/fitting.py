@@ -27,7 +27,7 @@ from lens_probes.readouts.probes.classifiers import CrossValidated
 from lens_probes.readouts.record import long_form, name_of, record
 from lens_probes.results import storage
 from lens_probes.results.intervals import auroc
-from lens_probes.results.result import Result, load_result
+from lens_probes.results.result import Result, as_stored, from_stored, load_result
 
 LabelSource = Sequence[bool | int] | str | None
 
@@ -108,14 +108,9 @@ class Probes:
 
     def save(self, folder: str | Path) -> Path:
         """Write safetensors, Parquet and JSON, which `load_probes` reads."""
-        self.result.save(folder)
         header = {"settings": self.settings, "made_with": self.made_with}
-        return storage.write_files(
-            Path(folder),
-            "probes.json",
-            header,
-            {"probes.safetensors": safetensors.numpy.save({"weights": self.weights})},
-        )
+        weights = safetensors.numpy.save({"weights": self.weights})
+        return storage.write_probes(Path(folder), header, weights, *as_stored(self.result))
 
     def __repr__(self) -> str:
         return (
@@ -222,9 +217,17 @@ def fit_probes(
 
 def load_probes(folder: str | Path) -> Probes:
     """Open what `Probes.save` wrote."""
-    header, files = storage.read_files(Path(folder), "probes.json", ("settings", "made_with"))
+    folder = Path(folder)
+    header, files = storage.read_files(folder, "probes.json")
     weights = safetensors.numpy.load(files["probes.safetensors"])["weights"]
-    return Probes(weights, header["settings"], header["made_with"], load_result(folder))
+    result = from_stored(folder, header["result"]) if header.get("result") else load_result(folder)
+    n_layers = result.meta.get("model", {}).get("n_layers", len(weights))
+    if len(weights) != n_layers:
+        raise ValueError(
+            f"{folder / 'probes.safetensors'} is damaged: it has weights for {len(weights)} "
+            f"layers, and the probes' model has {n_layers}."
+        )
+    return Probes(weights, header["settings"], header["made_with"], result)
 
 
 def _samples(

@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - Tasks:
+      - own-data.md
       - lens.md
       - heads.md
       - pruning.md

@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+RECIPES = 'the manual\'s page "Bring your own data" has a recipe.'
+
 _STRING = r"""(?:'(?:[^'\\\n]|\\[^\n])*'|"(?:[^"\\\n]|\\[^\n])*")"""
 _ITEM = rf"{_STRING}|-?\d++(?:\.\d+)?"
 # Python's and NumPy's ways to print a list; NumPy's has no commas.
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]")
+_LIST_SEPARATORS = "\n|;"
+_NO_NUMBER = ("n/a", "#n/a", "na", "nan", "none", "null", "unknown", "-", "?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -56,7 +60,10 @@ def as_text(value: Any) -> str:
         return str(value).removesuffix(".0")
     if isinstance(value, int | Decimal):
         return str(value)
-    raise ValueError(f"expected text, but found the {type(value).__name__} {value!r:.80}.")
+    raise ValueError(
+        f"expected text, but found the {type(value).__name__} {value!r:.80}. Take the text out "
+        f"first: {RECIPES}"
+    )
 
 
 def as_list(value: Any) -> list[Any] | None:
@@ -84,6 +91,38 @@ def as_strings(value: Any) -> list[str]:
     """The texts in a cell that holds one or a list of them, without the empty ones."""
     items = as_list(value)
     return [text for item in ([value] if items is None else items) if (text := as_text(item))]
+
+
+def list_separator(value: Any) -> str | None:
+    """What separates the items typed into a cell: a line break, or else a bar, or else a semicolon."""
+    if not isinstance(value, str) or as_list(value) is not None:
+        return None
+    return next((mark for mark in _LIST_SEPARATORS if mark in value.strip()), None)
+
+
+def as_items(value: Any) -> list[Any]:
+    """The items of a cell that holds a list, by the one rule that all list roles share."""
+    if separator := list_separator(value):
+        return list(value.strip().split(separator))
+    items = as_list(value)
+    return [value] if items is None else items
+
+
+def is_missing_number(value: Any) -> bool:
+    return is_empty(value) or str(value).strip().lower() in _NO_NUMBER
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number, which may have commas between its thousands; otherwise None."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", value.strip()):
+        value = value.replace(",", "")
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if not math.isfinite(number):
+        return None
+    return int(number) if number.is_integer() else number
 
 
 def as_json(value: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple, get_args
 
-from lens_probes.data.cells import as_list, as_strings, as_text
+from lens_probes.data.cells import as_items, as_list, as_strings, as_text
 from lens_probes.data.columns import normalise
 
 AnswerFormat = Literal["text", "letter", "index0", "index1"]
@@ -30,12 +30,12 @@ class Options(NamedTuple):
 
 def read_options(cells: Sequence[Any], labels: Any = None) -> Options:
     """From one cell for each choice, or from one cell that holds them all."""
-    items = list(cells) if len(cells) > 1 else as_list(cells[0])
+    items: list[Any] | None = list(cells) if len(cells) > 1 else as_list(cells[0])
     if items is None:
-        items = _split(as_text(cells[0]))
+        items = _lettered(as_text(cells[0])) or as_items(as_text(cells[0]))
     if items and all(isinstance(item, dict) and "text" in item for item in items):
         items, labels = [item["text"] for item in items], [item.get("label") for item in items]
-    options = Options([as_text(item) for item in items], as_strings(labels))
+    options = Options([as_text(item) for item in items], as_strings(as_items(labels)))
     if sum(map(bool, options.texts)) < 2:
         raise ValueError(
             f"found fewer than two choices in {list(cells)!r:.80}. Give a column for each, or one "
@@ -102,19 +102,18 @@ def _position(kind: str, answer: str, options: Options) -> int:
     return -1
 
 
-def _split(text: str) -> list[Any]:
-    """Choices typed into one cell: lettered in order, or with a separator between them."""
+def _lettered(text: str) -> list[Any]:
+    """The choices in a text such as "(A) red (B) blue"; none if it is not lettered in order."""
     for marker in _MARKERS:
         for letters in (ascii_uppercase, ascii_uppercase.lower()):
             if text.startswith(marker.format(letters[0])):
-                parts = [text.removeprefix(marker.format(letters[0]))]
+                choices = [text.removeprefix(marker.format(letters[0]))]
                 for letter in letters[1:]:
                     pattern = rf"[,;|]?\s{re.escape(marker.format(letter))}(?=\s)"
-                    pieces = re.split(pattern, parts[-1], maxsplit=1)
+                    pieces = re.split(pattern, choices[-1], maxsplit=1)
                     if len(pieces) == 1:
                         break
-                    parts[-1:] = pieces
-                if len(parts) > 1:
-                    return parts
-    separator = next((mark for mark in "\n|;" if mark in text), None)
-    return text.split(separator) if separator else [text]
+                    choices[-1:] = pieces
+                if len(choices) > 1:
+                    return choices
+    return []

@@ -6,8 +6,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
+from typing import Any
 
-Columns = Mapping[str, str | Sequence[str] | None]
+# What a user passes: for each role, a column's name or position, several, or None for no column.
+Columns = Mapping[str, str | int | Sequence[str | int] | None]
 Roles = dict[str, list[str]]
 
 # For each role, the usual names in tiers. The best tier that matches decides, and two matches
@@ -18,14 +20,16 @@ USUAL_NAMES = {
         "requested_rewrite.prompt",
         "prompts questions inputs text sentence ctx template_zs",
         "template q",
+        "statement",
     ),
     "answers": (
         "answer answers possible_answers target targets correct_answer gold_answer "
         "answer.value answers.text requested_rewrite.target_true.str",
         "answer_key answer_idx answer_index label gold output completion attribute object",
         "correct a",
+        "best_answer",
     ),
-    "aliases": ("aliases answer.aliases",),
+    "aliases": ("aliases answer.aliases", "correct_answers"),
     "choices": ("choices options endings choices.text question.choices",),
     "labels": ("choices.label",),
     "wrong": (
@@ -35,8 +39,8 @@ USUAL_NAMES = {
     "key": ("key key_span key_words",),
     "popularity": ("popularity s_pop",),
 }
-ROLES = (*USUAL_NAMES, "relation", "spans", "group", "template")
-_SEVERAL_COLUMNS = ("answers", "aliases", "choices", "wrong", "key", "spans")
+ROLES = (*USUAL_NAMES, "relation", "spans", "group", "template", "meta")
+_SEVERAL_COLUMNS = ("prompt", "meta", "answers", "aliases", "choices", "wrong", "key", "spans")
 _NUMBERED = {
     "choices": re.compile(r"(choice|option|opt|sol|ending|answer|(?=[a-z]$))([a-z]|\d\d?)"),
     "wrong": re.compile(r"(distractor|wrong|wronganswer|incorrectanswer)([a-z]|\d\d?)"),
@@ -54,12 +58,21 @@ _TIERS = {
 }
 
 
+def checked_columns(columns: object) -> dict[str, Any]:
+    """A user's `columns=` as a dict, in which the role "answer" is spelt "answers"."""
+    if columns is None:
+        return {}
+    if not isinstance(columns, Mapping):
+        raise ValueError(f"columns= maps roles to columns, as in {{'prompt': 'q'}}: {columns!r}.")
+    return {"answers" if role == "answer" else role: given for role, given in columns.items()}
+
+
 def header_score(cells: Sequence[str], columns: Columns | None) -> int:
     """How many cells are known column names; 0 unless one of them could be the prompt's."""
     given = {role: _listed(names) for role, names in (columns or {}).items()}
     known = {role: set().union(*tiers) for role, tiers in _TIERS.items()}
-    for role, names in given.items():
-        known.setdefault(role, set()).update(normalise(name) for name in names)
+    for role, given_names in given.items():
+        known.setdefault(role, set()).update(map(normalise, given_names))
     names = {normalise(cell) for cell in cells if len(cell) < 200} - {""}
     return len(names & set().union(*known.values())) if names & known["prompt"] else 0
 
@@ -75,6 +88,8 @@ def find_roles(names: Sequence[str], columns: Columns | None) -> Roles:
         if role not in roles:
             roles[role] = _usual(role, free()) or _numbered(role, free())
     roles.setdefault("spans", [name for name in free() if name.startswith("spans.")])
+    if not roles["prompt"] and list(names) == ["0"]:
+        roles["prompt"] = ["0"]
     if not roles["prompt"]:
         raise ValueError(
             f"none of the columns {list(names)} has a usual name for the prompt, such as "
@@ -91,7 +106,13 @@ def find_column(name: str, names: Sequence[str]) -> str:
     return matches[0]
 
 
-def _listed(names: str | Sequence[str] | None) -> list[str]:
+def needed_width(columns: Columns | None) -> int:
+    """How many columns a table without a header must have for the positions in `columns`."""
+    names = [name for given in (columns or {}).values() for name in _listed(given)]
+    return 1 + max((int(name) for name in names if name.isdecimal()), default=0)
+
+
+def _listed(names: str | int | Sequence[str | int] | None) -> list[str]:
     if names is None:
         return []
     return [str(name) for name in names] if isinstance(names, list | tuple) else [str(names)]
@@ -100,7 +121,6 @@ def _listed(names: str | Sequence[str] | None) -> list[str]:
 def _given(names: Sequence[str], columns: Columns) -> Roles:
     roles = {}
     for role, given in columns.items():
-        role = "answers" if role == "answer" else role
         if role not in ROLES:
             raise ValueError(
                 f"{role!r} in columns= is not a role. Write columns={{role: column}}, "

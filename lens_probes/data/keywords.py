@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from lens_probes.data.example import Range
+from lens_probes.data.prompt import Range
 
 _QUESTION_WORDS = frozenset(
     ["who", "whom", "whose", "what", "which", "when", "where", "why", "how"]

@@ -2,46 +2,70 @@
 
 from __future__ import annotations
 
-import math
 import random
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lens_probes.data.cells import as_json, as_list, as_strings, as_text, is_empty
+from lens_probes.data.cells import (
+    as_items,
+    as_json,
+    as_list,
+    as_number,
+    as_strings,
+    as_text,
+    is_empty,
+    is_missing_number,
+)
 from lens_probes.data.choices import AnswerFormat, find_gold, read_options
-from lens_probes.data.columns import Columns, Roles, find_column, find_roles, normalise
-from lens_probes.data.example import Example, Range, Span
-from lens_probes.data.files.table import Row, Table, located
+from lens_probes.data.columns import Roles, find_column, normalise
+from lens_probes.data.files.table import Row, Table, column_names, located
 from lens_probes.data.keywords import key_spans, popqa_spans
+from lens_probes.data.prompt import Example, Range, Span
+from lens_probes.data.roles import settle_roles
 
 # Keys of `Example.meta` that change results. A column gets one only through its role.
-SPECIAL_META = ("gold", "template", "continuation", "verbatim", "group", "popularity")
+SPECIAL_META = ("gold", "template", "continuation", "verbatim", "group", "popularity", "space")
 
 Cells = dict[str, Any]
 Choices = tuple[list[str], int | None]
 
 
-def to_examples(
-    table: Table, columns: Columns | None = None, answer_format: AnswerFormat | None = None
-) -> list[Example]:
-    """One example for each row that is not wholly empty, or an error that names the row."""
+def flat_rows(table: Table) -> list[Row]:
+    """The rows that are not wholly empty, with nested objects as columns named `outer.inner`."""
     rows = [Row(row.where, dict(_flatten(row.cells))) for row in table.rows]
     rows = [row for row in rows if not all(map(is_empty, row.cells.values()))]
     if not rows:
         raise ValueError(f"{table.origin} has no rows of data.")
-    with located(table.origin):
-        roles = _settle_roles(rows, columns)
-    options = _choices(table.origin, rows, roles, answer_format)
+    return rows
+
+
+def to_examples(
+    origin: str, rows: list[Row], roles: Roles, answer_format: AnswerFormat | None = None
+) -> list[Example]:
+    """One example for each row, or an error that names the row."""
+    options = _choices(origin, rows, roles, answer_format)
+    all_decimals = _answers_are_decimals(rows, roles)
     examples = []
-    for row, choices in zip(rows, options, strict=True):
-        with located(table.origin, row.where):
-            examples.append(_example(row.cells, roles, *choices))
+    for row, (choices, gold) in zip(rows, options, strict=True):
+        with located(origin, row.where):
+            answers = _answers(row.cells, roles)
+            if all_decimals and answers[0].endswith(".0"):
+                answers.append(answers[0].removesuffix(".0"))
+            examples.append(_example(row.cells, roles, answers, choices, gold))
     return examples
+
+
+def examples_by_usual_names(table: Table) -> list[Example]:
+    rows = flat_rows(table)
+    with located(table.origin):
+        roles = settle_roles(rows, {}, None)
+    return to_examples(table.origin, rows, roles)
 
 
 def to_texts(table: Table, column: str | None) -> list[str]:
     """One column's texts, unchanged."""
-    names = _names(table.rows)
+    names = column_names(table.rows)
     with located(table.origin):
         usual = [name for name in names if normalise(name) in ("text", "content", "document")]
         if column is None and len(usual or names) != 1:
@@ -59,11 +83,8 @@ def to_texts(table: Table, column: str | None) -> list[str]:
 
 def _flatten(cells: Cells, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in cells.items():
-        if (
-            isinstance(value, dict)
-            and normalise(name) in ("choices", "options")
-            and ("text" not in value)
-        ):
+        holds_choices = isinstance(value, dict) and normalise(name) in ("choices", "options")
+        if holds_choices and "text" not in value:  # Such as {"A": "red", "B": "blue"}.
             yield prefix + name, [{"label": label, "text": text} for label, text in value.items()]
         elif isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
@@ -71,49 +92,12 @@ def _flatten(cells: Cells, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def _names(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row.cells))
-
-
-def _settle_roles(rows: list[Row], columns: Columns | None) -> Roles:
-    """Roles by name, less those guesses that the values contradict."""
-    if columns is not None and not isinstance(columns, Mapping):
-        raise ValueError(f"columns= maps roles to columns, as in {{'prompt': 'q'}}: {columns!r}.")
-    roles = find_roles(_names(rows), columns)
-    prompts = [str(row.cells.get(roles["prompt"][0])) for row in rows]
-    for role in {"subject", "key", "popularity", "choices", "wrong"} - set(columns or ()):
-        if not roles[role]:
-            continue
-        values = [row.cells.get(roles[role][0]) for row in rows]
-        filled = [pair for pair in zip(values, prompts, strict=True) if not is_empty(pair[0])]
-        if role == "popularity":
-            fits = all(_number(value) is not None for value, _ in filled)
-        elif role in ("subject", "key"):  # MMLU's `subject` is a topic, and a `key` may be an id.
-            fits = 2 * sum(_is_part(*pair) for pair in filled) > len(filled)
-        else:
-            fits = True
-        if not filled or not fits:
-            roles[role] = []
-    if roles["choices"] and not roles["answers"] and "answers" not in (columns or ()):
-        raise ValueError(
-            f"there are choices, but none of {_names(rows)} has a usual name for the answer. "
-            "Name it with columns={'answers': ...}, or pass None there if there is none."
-        )
-    return roles
-
-
-def _is_part(value: Any, prompt: str) -> bool:
-    if isinstance(value, list) or str(value).startswith("[") or "{}" in prompt:
-        return True
-    return isinstance(value, str) and len(value) > 1 and value.strip().lower() in prompt.lower()
-
-
-def _number(value: Any) -> float | None:
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return None if not math.isfinite(number) else int(number) if number.is_integer() else number
+def _answers_are_decimals(rows: Sequence[Row], roles: Roles) -> bool:
+    """Whether the answers were saved as floats, so that 1918.0 may well stand for 1918."""
+    if roles["choices"] or not roles["answers"]:
+        return False
+    values = (row.cells.get(roles["answers"][0]) for row in rows)
+    return all(re.fullmatch(r"-?\d+\.\d+", str(value)) for value in values)
 
 
 def _choices(
@@ -148,17 +132,21 @@ def _answers(cells: Cells, roles: Roles) -> list[str]:
             f"the answer (column {roles['answers'][0]!r}) is missing. Fill it in or remove the row."
             " If pandas read the table, keep_default_na=False keeps answers such as NA and None."
         )
-    for name in roles["aliases"]:
-        value = cells.get(name)
-        if isinstance(value, str) and as_list(value) is None:
-            value = value.split("|")
-        answers += as_strings(value)
-    return answers
+    return answers + _listed(cells, roles["aliases"])
 
 
-def _example(cells: Cells, roles: Roles, choices: list[str], gold: int | None) -> Example:
-    prompt, spans = _prompt(cells, roles)
-    answers, meta = _answers(cells, roles), _meta(cells, roles)
+def _listed(cells: Cells, names: Sequence[str]) -> list[str]:
+    """The texts of a list role: all in one cell, or spread over several columns."""
+    if len(names) == 1:
+        return as_strings(as_items(cells.get(names[0])))
+    return [text for name in names for text in as_strings(cells.get(name))]
+
+
+def _example(
+    cells: Cells, roles: Roles, answers: list[str], choices: list[str], gold: int | None
+) -> Example:
+    prompt, spans = _fill_subject(_prompt(cells, roles), _spans(cells, roles), cells, roles)
+    meta = _meta(cells, roles)
     if gold is not None:
         # A list of several keys names further choices; only texts can serve as aliases.
         aliases = answers[1:] if answers[0].casefold() == choices[gold].casefold() else []
@@ -166,51 +154,71 @@ def _example(cells: Cells, roles: Roles, choices: list[str], gold: int | None) -
         if choices.index(choices[gold]) != gold:
             meta["gold"] = gold
     elif answers and roles["wrong"]:
-        choices = [text for name in roles["wrong"] for text in as_strings(cells.get(name))]
+        choices = _listed(cells, roles["wrong"])
         if not choices:
             raise ValueError(f"the wrong answer (column {roles['wrong'][0]!r}) is missing.")
         choices.insert(random.Random(str(prompt)).randrange(len(choices) + 1), answers[0])
-    found = Example(prompt, spans=spans)
-    ranges = {name: found.ranges(name) for name in spans}
+    marked = Example(prompt, spans=spans)
+    ranges = {name: marked.ranges(name) for name in spans}
     if "subject" in ranges:
-        meta.setdefault("group", " ".join(found.text[a:b] for a, b in ranges["subject"]))
+        meta.setdefault("group", " ".join(marked.text[a:b] for a, b in ranges["subject"]))
     if "relation" in ranges and "prop" in meta:
         meta.setdefault("relation", meta["prop"])
-    if "key" not in ranges and (key := _key(ranges, found.text, bool(answers and not choices))):
+    if "key" not in ranges and (key := _key(ranges, marked.text, bool(answers and not choices))):
         ranges["key"] = key
     return Example(prompt, list(dict.fromkeys(answers)), choices, ranges, meta)
 
 
-def _prompt(cells: Cells, roles: Roles) -> tuple[Any, dict[str, Span]]:
-    """The prompt and the spans that the row gives for it."""
-    prompt = cells.get(roles["prompt"][0])
-    if is_empty(prompt):
-        raise ValueError(
-            f"the prompt (column {roles['prompt'][0]!r}) is missing. Fill it in or remove the row."
-        )
-    if not isinstance(prompt, list):
-        text = as_text(prompt)
-        prompt = prompt if isinstance(prompt, str) else text
-    named = {role: roles[role] for role in ("subject", "relation", "key")}
-    named |= {name.removeprefix("spans."): [name] for name in roles["spans"]}
-    spans: dict[str, Any] = {
-        span: parts
-        for span, names in named.items()
-        if (parts := [part for name in names for part in _parts(cells.get(name))])
+def _prompt(cells: Cells, roles: Roles) -> Any:
+    """A chat's messages, or the text of the prompt's columns with a line break between them."""
+    values = [value for name in roles["prompt"] if not is_empty(value := cells.get(name))]
+    if not values:
+        raise ValueError(_missing_prompt(cells, roles))
+    if len(values) == 1 and isinstance(values[0], list):
+        return values[0]
+    texts = [as_text(value) for value in values]
+    # A string keeps the spaces around it, which `as_text` removes.
+    pairs = zip(values, texts, strict=True)
+    return "\n".join(value if isinstance(value, str) else text for value, text in pairs)
+
+
+def _missing_prompt(cells: Cells, roles: Roles) -> str:
+    names = ", ".join(map(repr, roles["prompt"]))
+    message = f"the prompt (column {names}) is missing. Fill it in or remove the row."
+    used = {name for role_names in roles.values() for name in role_names}
+    texts = [n for n, cell in cells.items() if n not in used and " " in str(cell).strip()]
+    if texts:
+        message += f" Or join columns: columns={{'prompt': {texts[:1] + roles['prompt']}}}."
+    return message
+
+
+def _spans(cells: Cells, roles: Roles) -> dict[str, Span]:
+    columns = {role: roles[role] for role in ("subject", "relation", "key")}
+    columns |= {name.removeprefix("spans."): [name] for name in roles["spans"]}
+    return {
+        span: places
+        for span, names in columns.items()
+        if (places := [place for name in names for place in _places(cells.get(name))])
     }
-    if isinstance(prompt, str) and roles["subject"]:
-        subject = cells.get(roles["subject"][0])
-        if isinstance(subject, str) and "subject" in spans and prompt.count("{}") == 1:
-            start = prompt.index("{}")
-            prompt = prompt.replace("{}", subject.strip())
-            spans["subject"] = (start, start + len(subject.strip()))
-        # PopQA's own wording also locates a subject such as "Who" or "the".
-        exact = popqa_spans(prompt, str(cells.get("prop")))
-        spans |= {name: exact[name] for name in exact if name == "subject" or name not in spans}
-    return prompt, spans
 
 
-def _parts(value: Any) -> list[Any]:
+def _fill_subject(
+    prompt: Any, spans: dict[str, Span], cells: Cells, roles: Roles
+) -> tuple[Any, dict[str, Span]]:
+    """Put the subject in place of a prompt's `{}`, and locate it exactly where that is possible."""
+    if not isinstance(prompt, str) or not roles["subject"]:
+        return prompt, spans
+    subject = cells.get(roles["subject"][0])
+    if isinstance(subject, str) and "subject" in spans and prompt.count("{}") == 1:
+        start = prompt.index("{}")
+        prompt = prompt.replace("{}", subject.strip())
+        spans = spans | {"subject": (start, start + len(subject.strip()))}
+    # PopQA's own wording also locates a subject such as "Who" or "the".
+    exact = popqa_spans(prompt, str(cells.get("prop")))
+    return prompt, spans | {n: exact[n] for n in exact if n == "subject" or n not in spans}
+
+
+def _places(value: Any) -> list[Any]:
     """A span's substrings and character ranges."""
     items = as_list(value)
     if items is None:
@@ -225,15 +233,17 @@ def _key(spans: dict[str, list[Range]], text: str, open_question: bool) -> list[
 
 
 def _meta(cells: Cells, roles: Roles) -> dict[str, Any]:
-    used = {name for names in roles.values() for name in names}
+    used = {name for role, names in roles.items() if role != "meta" for name in names}
     meta = {
         f"{name}_column" if name in SPECIAL_META else name: as_json(value)
         for name, value in cells.items()
         if name not in used
     }
-    for role in ("group", "template", "popularity"):
+    for role in ("group", "template"):
         if roles[role] and not is_empty(value := cells.get(roles[role][0])):
-            meta[role] = _number(value) if role == "popularity" else as_text(value)
-            if meta[role] is None:
-                raise ValueError(f"the popularity {value!r} is not a number such as 1234.5.")
+            meta[role] = as_text(value)
+    if roles["popularity"] and not is_missing_number(value := cells.get(roles["popularity"][0])):
+        meta["popularity"] = as_number(value)
+        if meta["popularity"] is None:
+            raise ValueError(f"the popularity {value!r} is not a number such as 1234.5.")
     return meta

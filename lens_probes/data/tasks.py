@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 import os
 import random
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,13 +13,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lens_probes.data import templates
 from lens_probes.data.choices import AnswerFormat
-from lens_probes.data.columns import Columns
+from lens_probes.data.columns import Columns, checked_columns
 from lens_probes.data.example import Example, Span, Task
+from lens_probes.data.files.decoding import unpacked_name
 from lens_probes.data.files.frames import is_frame, read_frame
-from lens_probes.data.files.reading import SUFFIXES, read_table
+from lens_probes.data.files.reading import SUFFIXES, read_table, suffix_of
+from lens_probes.data.files.table import located
 from lens_probes.data.named import NAMES, load_named
-from lens_probes.data.rows import to_examples
+from lens_probes.data.prompt import split_template
+from lens_probes.data.sources import (
+    Loaded,
+    existing_file,
+    from_list,
+    from_table,
+    is_chat,
+    is_pair,
+    suggest_task,
+)
 
 RESERVED_NAME = "average"
 
@@ -37,58 +49,116 @@ def load_task(
     key: Callable[[str], Span | None] | None = None,
     answer_format: AnswerFormat | None = None,
     encoding: str | None = None,
+    space: bool | None = None,
+    header: bool = True,
 ) -> Task:
     """Load a named sequence of examples.
 
+    Print the task to see what became of each column, and call its `preview` to see the tokens.
+    Doubts about the data are raised as warnings, and kept in the task's `warnings`.
+
     Args:
         source: A task's name, a file, a `datasets.Dataset`, a DataFrame, a `Task`, or a list of
-            examples, literal prompts or chats. A bare string is always a name or a path.
+            examples, literal prompts, chats or `(prompt, answer)` tuples. A bare string is always
+            a name or a path.
         split: A named task's split, a workbook's sheet, or a key of a JSON file or `DatasetDict`.
         limit: Keep at most this many rows: the first ones, or with `seed` a sample.
         seed: Shuffle the rows before `limit`. A smaller sample is the start of a larger one.
         columns: Role to column, such as `{"prompt": "Frage", "choices": ["a", "b"]}`, where the
-            usual column names do not settle it.
-        template: Text around each prompt, which goes at `{prompt}`. Spans move with it.
+            usual column names do not settle it. Several columns for the prompt are joined by line
+            breaks, without the empty cells. The role `"meta"` leaves columns out on purpose.
+        template: Text around each prompt, which goes at `{prompt}`. Spans move with it. `{name}`
+            stands for any other column, or for a key of `meta` where there is no table.
         chat: Put each prompt in a user turn.
         name: The task's name in results. By default the source's name or the file's stem.
         key: A function from a question to its `key` span, in place of the one it would get.
         answer_format: How a multiple-choice table names its answers, where the values leave that
             open: `"text"`, `"letter"`, `"index0"` or `"index1"`.
-        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or UTF-32.
+        space: True puts a space between prompt and answer, and False joins them directly. By
+            default there is one where ordinary writing has one.
+        header: False if the file's first row is data. `columns` then gives positions, from 0.
 
     >>> lp.load_task("capitals", limit=2, template="Fact: {prompt}")[0].prompt
     'Fact: The capital of France is'
+    >>> lp.load_task([("The war ran from 1732 to 17", "48")], space=False)[0].meta
+    {'space': False}
     """
     pick = partial(
         _pick, limit=_whole_number("limit", limit, 1), seed=_whole_number("seed", seed, 0)
     )
-    examples: Sequence[Example]
-    if isinstance(source, str) and source in NAMES:
-        _refuse(repr(source), columns=columns, answer_format=answer_format, encoding=encoding)
-        source_name, examples = source, load_named(source, split, pick)
-    else:
-        if isinstance(source, str | os.PathLike):
-            path = _existing_file(source)
-            table = read_table(path, split=split, columns=columns, encoding=encoding)
-            source_name, examples = path.stem, to_examples(table, columns, answer_format)
-        elif is_frame(source):
-            _refuse("a table in memory", encoding=encoding)
-            source_name = "examples"
-            examples = to_examples(read_frame(source, split), columns, answer_format)
-        else:
-            _refuse("a list of examples", split=split, columns=columns)
-            _refuse("a list of examples", answer_format=answer_format, encoding=encoding)
-            source_name = source.name if isinstance(source, Task) else "examples"
-            examples = _literal(source)
-        examples = [examples[index] for index in pick(len(examples))]
+    if not isinstance(header, bool) or not isinstance(space, bool | None):
+        raise ValueError(f"header and space are True or False, not {header!r} and {space!r}.")
+    options = {
+        "split": split,
+        "columns": columns,
+        "answer_format": answer_format,
+        "encoding": encoding,
+        "header": None if header else False,
+    }
+    loaded = _load(source, template, pick, options)
+    name = loaded.name if name is None else name
+    examples = list(loaded.examples)
     if not examples:
-        raise ValueError(f"The task {name or source_name!r} has no examples. Give at least one.")
+        raise ValueError(f"The task {name!r} has no examples. Give at least one.")
     if key is not None:
         examples = [_with_key(example, key(example.text)) for example in examples]
     if template is not None or chat:
-        template = "{prompt}" if template is None else template
-        examples = [example.wrap(template, chat=chat) for example in examples]
-    return Task(source_name if name is None else name, examples)
+        examples = _in_template(examples, loaded, chat)
+    if space is not None:
+        examples = [replace(e, meta={**e.meta, "space": space}) for e in examples]
+    if not isinstance(source, Task):  # A task's warnings were raised when it was loaded.
+        for warning in loaded.warnings:
+            warnings.warn(f"{name}: {warning}", stacklevel=2)
+    return Task(name, examples, roles=loaded.roles, warnings=loaded.warnings)
+
+
+def _load(
+    source: Any, template: str | None, pick: Callable[[int], list[int]], options: dict[str, Any]
+) -> Loaded:
+    """The picked examples of any source. `options` holds None for what the user left out."""
+    if isinstance(source, str) and source in NAMES:
+        _refuse_other_options(repr(source), options, "split")
+        return Loaded(source, load_named(source, options["split"], pick), template)
+    if isinstance(source, str | os.PathLike):
+        path, columns = existing_file(source), checked_columns(options["columns"])
+        table = read_table(
+            path,
+            split=options["split"],
+            columns=templates.header_hint(template, columns),
+            encoding=options["encoding"],
+            header=options["header"] is None,
+        )
+        name = unpacked_name(path).stem
+        loaded = from_table(name, table, columns, template, options["answer_format"])
+    elif is_frame(source):
+        _refuse_other_options("a table in memory", options, "split", "columns", "answer_format")
+        table, columns = read_frame(source, options["split"]), checked_columns(options["columns"])
+        loaded = from_table("examples", table, columns, template, options["answer_format"])
+    elif isinstance(source, Task):
+        _refuse_other_options("a list of examples", options)
+        loaded = Loaded(source.name, source, template, None, source.roles, source.warnings)
+    else:
+        _refuse_other_options("a list of examples", options)
+        loaded = from_list(source, template)
+    indices = pick(len(loaded.examples))
+    cells = None if loaded.cells is None else [loaded.cells[index] for index in indices]
+    return replace(loaded, examples=[loaded.examples[index] for index in indices], cells=cells)
+
+
+def _in_template(examples: Sequence[Example], loaded: Loaded, chat: bool) -> list[Example]:
+    template = "{prompt}" if loaded.template is None else loaded.template
+    split_template(template)  # A faulty template is not the fault of the first example.
+    if loaded.cells is None:
+        rows: Sequence[Mapping[str, Any]] = [example.meta for example in examples]
+        names = {name for row in rows for name in row}
+    else:
+        rows, names = loaded.cells, set(loaded.roles)
+    wrapped = []
+    for index, (example, cells) in enumerate(zip(examples, rows, strict=True)):
+        with located(f"The template of example {index} of {loaded.name}"):
+            wrapped.append(templates.fill(template, example, cells, names, chat=chat))
+    return wrapped
 
 
 def as_tasks(source: Any, *, limit: int | None = None, names_only: bool = False) -> list[Task]:
@@ -129,13 +199,9 @@ def _is_source(item: Any) -> bool:
     return isinstance(item, str | os.PathLike | Task) or is_frame(item)
 
 
-def _is_chat(item: Any) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and isinstance(item[0], Mapping)
-
-
 def _lists_sources(items: list[Any], names_only: bool) -> bool:
     """Whether a list holds several tasks, rather than the examples of one."""
-    if any(isinstance(item, Example) or _is_chat(item) for item in items):
+    if any(isinstance(item, Example) or is_chat(item) or is_pair(item) for item in items):
         return False
     if not all(isinstance(item, str) for item in items):
         return any(_is_source(item) or isinstance(item, list | tuple) for item in items)
@@ -144,59 +210,20 @@ def _lists_sources(items: list[Any], names_only: bool) -> bool:
     known = [item for item in items if item in NAMES or os.path.isfile(os.path.expanduser(item))]
     others = [item for item in items if item not in known]
     # A lone word beside task names may be a misspelt one. Sentences are plainly prompts.
-    paths = [item for item in others if Path(item).suffix.lower() in SUFFIXES and " " not in item]
+    paths = [item for item in others if suffix_of(Path(item)) in SUFFIXES and " " not in item]
     if others and len(paths) == len(others):
         return True
     if known and others and not any(len(item.split()) > 1 for item in others):
         raise ValueError(
-            f"{known[0]!r} is a task or a file, but {others[0]!r} is not.{_suggest(others[0])} "
+            f"{known[0]!r} is a task or a file, but {others[0]!r} is not.{suggest_task(others[0])} "
             "If these are literal prompts, pass load_task([...])."
         )
     return bool(items) and not others
 
 
-def _literal(source: Any) -> list[Example]:
-    if isinstance(source, Example):
-        return [source]
-    if isinstance(source, Mapping | bytes | set) or not isinstance(source, Iterable):
-        raise TypeError(
-            f"Cannot make a task from a {type(source).__name__}. Give a task's name, a file, a "
-            "Dataset, a DataFrame, or a list of Examples or prompts."
-        )
-    examples = []
-    for index, item in enumerate(source):
-        if not isinstance(item, Example | str) and not _is_chat(item):
-            raise TypeError(
-                f"Item {index} is {item!r:.80}, not an Example, a prompt or a list of chat "
-                "messages. Put a single chat in a list of its own, and records in a DataFrame."
-            )
-        examples.append(item if isinstance(item, Example) else Example(item))
-    return examples
-
-
-def _existing_file(source: str | os.PathLike[str]) -> Path:
-    text = os.fspath(source)
-    path = Path(os.path.expanduser(text))
-    if os.path.isfile(path):
-        return path
-    if text and os.path.isdir(path):
-        raise ValueError(f"{text} is a folder. Give one of the files in it.")
-    if not isinstance(source, str) or path.suffix.lower() in SUFFIXES or os.sep in text:
-        raise FileNotFoundError(f"There is no file {text!r} (the working folder is {Path.cwd()}).")
-    raise ValueError(
-        f"{text[:80]!r} is neither a task nor a file.{_suggest(text)} The tasks are "
-        f"{', '.join(NAMES)}. A literal prompt goes in a list, or in an Example."
-    )
-
-
-def _suggest(name: str) -> str:
-    close = difflib.get_close_matches(name[:80].lower(), NAMES, n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def _refuse(what: str, **options: Any) -> None:
+def _refuse_other_options(what: str, options: Mapping[str, Any], *allowed: str) -> None:
     for option, value in options.items():
-        if value is not None:
+        if value is not None and option not in allowed:
             raise ValueError(f"{option}={value!r} has no effect on {what}. Leave it out.")
 
 

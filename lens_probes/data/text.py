@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Literal
 
 from lens_probes.data.files.decoding import read_text
 from lens_probes.data.files.frames import is_frame, read_frame
-from lens_probes.data.files.reading import TABLE_SUFFIXES, read_table
+from lens_probes.data.files.reading import TABLE_SUFFIXES, read_table, suffix_of
 from lens_probes.data.named.hub import download, local_file
 from lens_probes.data.rows import to_texts
 
@@ -34,10 +35,10 @@ def load_text(
 
     Args:
         source: `"wikitext2"`, `"c4"`, a file, a `datasets.Dataset` or a DataFrame. A plain text
-            file is one document; a table has one in each row.
+            file is one document; a table has one in each row. The file may be gzipped (`.gz`).
         split: By default `"test"` for WikiText-2 and `"validation"` for C4.
         column: The column of a table that holds the text, if its name is not a usual one.
-        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        encoding: A text file's encoding, if it is not UTF-8, UTF-16 or UTF-32.
 
     >>> import pandas as pd
     >>> lp.load_text(pd.DataFrame({"text": ["One document.", "Another."]}))
@@ -56,13 +57,18 @@ def load_text(
             f"{os.fspath(source)[:200]!r} is neither a file nor a named text "
             f"({', '.join(HELD_OUT)}). Literal texts go in a list."
         )
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if suffix_of(path) in TABLE_SUFFIXES:
         columns = {"prompt": column} if column else None
         table = read_table(path, split=split, columns=columns, encoding=encoding)
-        return _require_text(to_texts(table, column), str(path))
-    if split is not None or column is not None:
+        texts, doubts = to_texts(table, column), table.warnings
+    elif split is not None or column is not None:
         raise ValueError(f"{path} is plain text. Leave out split= and column=.")
-    return _require_text([read_text(path, encoding)], str(path))
+    else:
+        document, doubts = read_text(path, encoding)
+        texts = [document]
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    return _require_text(texts, str(path))
 
 
 def as_texts(source: Any, purpose: Literal["calibration", "perplexity"]) -> list[str]:
@@ -93,7 +99,7 @@ def _require_text(texts: list[str], origin: str) -> list[str]:
 def _wikitext2(split: str) -> list[str]:
     if path := local_file("wikitext2", split, ".txt"):
         # The hub's rows: a line keeps its newline, and a blank line is the empty string.
-        lines = read_text(path).removesuffix("\n").split("\n")
+        lines = read_text(path).text.removesuffix("\n").split("\n")
         return [line + "\n" if line.strip() else "" for line in lines]
     rows = download("wikitext2", "Salesforce/wikitext", "wikitext-2-raw-v1", split)
     return [row["text"] for row in rows]

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from lens_probes.data.example import Example, Range, Task
+from lens_probes.data.chat import ChatOptions, effective_options, template_arguments
+from lens_probes.data.prompt import Example, Messages, Range
+
+
+class NamedExamples(Protocol):
+    """What the encoder needs of a `Task`."""
+
+    name: str
+
+    def __iter__(self) -> Iterator[Example]: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class Item:
         )
 
 
-def labelled(tasks: Sequence[Task]) -> list[tuple[Example, str]]:
+def labelled(tasks: Sequence[NamedExamples]) -> list[tuple[Example, str]]:
     """All examples, each with the words by which an error names it."""
     return [
         (example, f"example {i} of {task.name}") for task in tasks for i, example in enumerate(task)
@@ -79,11 +88,20 @@ def labelled(tasks: Sequence[Task]) -> list[tuple[Example, str]]:
 
 
 class Encoder:
-    """Tokenises with an explicit BOS setting, whatever the tokenizer would add by itself."""
+    """Tokenises with an explicit BOS setting, whatever the tokenizer would add by itself.
 
-    def __init__(self, tokenizer: Any, *, bos: bool) -> None:
+    Attributes:
+        chat_options: The variables that the chat template gets, defaults included.
+        is_chat_model: Whether questions are posed in chat turns. That is so if there is a chat
+            template, unless `chat_options=False` says that this is a base model.
+        start: The BOS token, or the end-of-text token where there is none.
+    """
+
+    def __init__(self, tokenizer: Any, *, bos: bool, chat_options: ChatOptions = None) -> None:
         self.tokenizer = tokenizer
         self.bos = bos
+        self.chat_options = effective_options(chat_options, tokenizer.chat_template)
+        self.is_chat_model = bool(tokenizer.chat_template) and chat_options is not False
         self.start: int = tokenizer.bos_token_id
         if self.start is None:
             self.start = tokenizer.eos_token_id
@@ -96,6 +114,25 @@ class Encoder:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def token_text(self, token: int) -> str:
+        """A token as it reads inside a text. Decoded alone, it may lose its leading space."""
+        before = self.encode("a")
+        return self.decode([*before, token]).removeprefix(self.decode(before))
+
+    def render_chat(self, messages: Messages, *, add_generation_prompt: bool) -> str:
+        """The chat as text. Without a generation prompt, its last message is left open."""
+        if not self.tokenizer.chat_template:
+            raise ValueError("This model has no chat template. Give the prompt as plain text.")
+        return str(
+            self.tokenizer.apply_chat_template(
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **template_arguments(self.tokenizer, self.chat_options),
+            )
+        )
+
     def document(self, text: str) -> list[int]:
         """Running text, with BOS if it is on."""
         ids = self.encode(text)
@@ -105,7 +142,7 @@ class Encoder:
         """A prompt exactly as it is, trailing spaces included."""
         return self._item(Example(text), text, "the prompt", allow_empty=True).ids
 
-    def prompts(self, tasks: Sequence[Task]) -> list[Item]:
+    def prompts(self, tasks: Sequence[NamedExamples]) -> list[Item]:
         return [self.prompt(example, label) for example, label in labelled(tasks)]
 
     def prompt(self, example: Example, label: str = "the example") -> Item:
@@ -113,21 +150,38 @@ class Encoder:
         return self._item(example, _trimmed(example, self._render(example)), label)
 
     def answers(self, example: Example, answers: Sequence[str], label: str) -> list[Item]:
-        """The prompt with each answer to score, joined by the space that it needs."""
+        """The prompt with each answer to score, joined by `gap`."""
         text = self._render(example)
         if "continuation" in example.meta:
-            shared = " " + example.meta["continuation"]
+            shared = self._gap(example, text, "") + example.meta["continuation"]
             return [self.pair(example, text + answer, shared, label) for answer in answers]
         if example.meta.get("verbatim"):
-            return [self.pair(example, text, " " + answer, label) for answer in answers]
-        prompt, items = self.prompt(example, label), []
-        context = _trimmed(example, text)
-        for answer in (answer.strip(" ") for answer in answers):
-            if not answer:
+            gap = self._gap(example, text, "")
+            return [self.pair(example, text, gap + answer, label) for answer in answers]
+        prompt, context, items = self.prompt(example, label), _trimmed(example, text), []
+        for answer in answers:
+            if not answer.strip(" "):
                 raise ValueError(f"An answer or choice of {label} is empty.")
-            gap = " " if context != text or self._needs_space(text, answer) else ""
-            items.append(prompt.scoring(self._after(context, gap + answer)))
+            continuation = self._gap(example, text, answer) + answer.strip(" ")
+            items.append(prompt.scoring(self._after(context, continuation)))
         return items
+
+    def gap(self, example: Example, answer: str) -> str:
+        """What goes between the prompt and an answer: a space or nothing.
+
+        `meta["space"]` decides. Without it, there is a space where ordinary writing has one.
+        """
+        return self._gap(example, self._render(example), answer)
+
+    def _gap(self, example: Example, text: str, answer: str) -> str:
+        space = example.meta.get("space")
+        if "continuation" in example.meta or example.meta.get("verbatim"):
+            return "" if space is False else " "
+        if space is True or _trimmed(example, text) != text:
+            return " "
+        if space is False:  # A space that the answer itself begins with is no added one.
+            return " " if answer.startswith(" ") else ""
+        return " " if self._needs_space(text, answer.strip(" ")) else ""
 
     def first_token(self, item: Item) -> Item:
         """Score only the answer's first token, reading past any that is bare white space."""
@@ -143,14 +197,19 @@ class Encoder:
         stripped = context.rstrip()
         whole, context_ids = self.encode(context + continuation), self.encode(stripped)
         item = self._item(example, stripped, label, allow_empty=True)
+        if example.meta.get("space") is False:  # lm-eval's cut would lose a token that merges.
+            return item.scoring(self._after(stripped, context[len(stripped) :] + continuation))
         return item.scoring(whole[len(context_ids) :] or self.encode(continuation))
 
     def _after(self, context: str, continuation: str) -> list[int]:
         """The continuation's tokens as they are when it follows the context."""
-        context_ids, whole = self.encode(context), self.encode(context + continuation)
-        if whole[: len(context_ids)] == context_ids and len(whole) > len(context_ids):
-            return whole[len(context_ids) :]
-        return self.encode(continuation)  # The two would merge into one token.
+        # Where the two would merge into one token, a line break stands in for the context. The
+        # continuation alone would not do: SentencePiece puts a space before a text.
+        for before in (context,) if continuation[:1].isspace() else (context, "\n"):
+            before_ids, whole = self.encode(before), self.encode(before + continuation)
+            if whole[: len(before_ids)] == before_ids and len(whole) > len(before_ids):
+                return whole[len(before_ids) :]
+        return self.encode(continuation)
 
     @cached_property
     def _chat_lacks_bos(self) -> bool:
@@ -174,17 +233,8 @@ class Encoder:
     def _render(self, example: Example) -> str:
         if isinstance(example.prompt, str):
             return example.prompt
-        if not self.tokenizer.chat_template:
-            raise ValueError("This model has no chat template. Give the prompt as plain text.")
         prefilled = example.prompt[-1]["role"] == "assistant"
-        return str(
-            self.tokenizer.apply_chat_template(
-                list(example.prompt),
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-            )
-        )
+        return self.render_chat(example.prompt, add_generation_prompt=not prefilled)
 
     def _item(self, example: Example, text: str, label: str, *, allow_empty: bool = False) -> Item:
         ids = self.encode(text)

@@ -42,54 +42,117 @@ _WORDS = re.compile(
     | (?:[^\W_\u3040-\u9fff] | [\u0900-\u0eff])+ (?:[+\#]+(?!\w))?  # A word, with vowel signs.""",
     re.VERBOSE,
 )
+_ARTICLE = re.compile(r"^\W*(?:a|an|the)\s+(?=.*\w)", re.DOTALL)
+# "A" and "I" as English words, by the gold letter that they could be taken for. They are letters
+# where no word follows, or one that follows letters: "A is right". So is a capital A in the
+# middle of a sentence.
+_WORD_FOLLOWS = r"[ ]+(?!(?:is|was|and|or|because)\b)[\"'“]?\w"
+_LETTER_AS_WORD = {
+    "a": re.compile(rf"\ba(?={_WORD_FOLLOWS})|(?<![\w,] )\bA(?={_WORD_FOLLOWS})"),
+    "i": re.compile(rf"\b[Ii](?={_WORD_FOLLOWS}|['’]\w)"),
+}
+# How Qwen and DeepSeek, Mistral, and gpt-oss open and close their thinking.
+_THINKING = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel|>analysis", "<|channel|>final<|message|>"),
+)
 
 
 def asked(example: Example, style: str, encoder: Encoder, template: str | None = None) -> Example:
     """A bare question in the form that this model answers. A chat keeps the turns that it has."""
     if template is not None:
         return example.wrap(template)
-    chat = bool(encoder.tokenizer.chat_template)
+    chat = encoder.is_chat_model
     if chat and style == "question" and isinstance(example.prompt, str):
         turn = {"role": "user", "content": example.prompt}
         return replace(example.wrap(), prompt=[*_CHAT_DEMONSTRATION, turn])
     return example.wrap((CHAT if chat else BASE)[style], chat=chat)
 
 
+def after_thinking(text: str) -> str:
+    """What follows a reply's thinking. A reply that never finishes thinking has no answer."""
+    return text[_reply_range(text)]
+
+
+def _reply_range(text: str) -> slice:
+    start, stop = 0, len(text)
+    for opening, closing in _THINKING:
+        # Some templates open the thinking in the prompt, so the reply only closes it.
+        if closing in text:
+            start = max(start, text.rindex(closing) + len(closing))
+        if opening in text[start:]:
+            stop = min(stop, text.index(opening, start))
+    return slice(start, stop)
+
+
 def normalise(text: str) -> str:
-    """Lower case, without accents, punctuation or a leading article. Numbers keep their signs."""
-    letters = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
-    letters = re.sub(
-        r"['’]s\b|['’]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3})", "", letters.replace("−", "-")
-    )
-    words = _WORDS.findall(letters)
-    return (
-        " ".join(words[1:] if words[1:] and words[0] in ("a", "an", "the") else words)
-        or text.strip()
-    )
+    """Lower case, without accents, punctuation or a leading article, and with 14.0 as 14."""
+    return " ".join(_words(_ARTICLE.sub("", text.casefold()))) or text.strip()
+
+
+def _words(text: str) -> list[str]:
+    """A text's words and numbers. Numbers keep their signs."""
+    text = unicodedata.normalize("NFKD", text.casefold()).replace("−", "-")
+    text = re.sub("[\u0300-\u036f]", "", text)  # Accents.
+    text = re.sub(r"['’]s\b|['’]", "", text)
+    text = re.sub(r"(?<=\b[^\W\d])\.", "", text)  # The dots in U.S.
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", text)  # The comma in 1,000.
+    return [_plain_number(word) for word in _WORDS.findall(text)]
+
+
+def _plain_number(word: str) -> str:
+    """14.0 is 14, and .5 is 0.5. Other zeros stay, because 007 and Python 3.10 are names."""
+    number = re.fullmatch(r"(-?)(\d*)\.(\d+)", word)
+    if number is None:
+        return word
+    sign, whole, decimals = number.groups()
+    return sign + (whole or "0") + (f".{decimals}" if decimals.strip("0") else "")
 
 
 def matches(example: Example, text: str) -> bool:
-    """Whether an accepted answer occurs in the text as whole words."""
-    padded = f" {normalise(text)} "
-    return any(answer.strip() and f" {normalise(answer)} " in padded for answer in example.answers)
+    """Whether an accepted answer occurs as whole words in the reply, after any thinking."""
+    reply = after_thinking(text)
+    return any(_occurs(normalise(answer), reply) for answer in example.answers if answer.strip())
+
+
+def _occurs(answer: str, reply: str) -> bool:
+    if answer in _LETTER_AS_WORD:
+        reply = _LETTER_AS_WORD[answer].sub("", reply)
+    words = _words(reply) or [reply.strip()]
+    # The reply 2.50 is the answer 2.5.
+    trimmed = [word.rstrip("0") if re.fullmatch(r"-?\d+\.\d+", word) else word for word in words]
+    return any(f" {answer} " in f" {' '.join(form)} " for form in (words, trimmed))
 
 
 def abstains(text: str) -> bool:
-    return bool(_ABSTAINS.search(normalise(text)))
+    """Whether the reply, after any thinking, says "I don't know" or the like."""
+    return bool(_ABSTAINS.search(normalise(after_thinking(text))))
+
+
+def answer_text(text: str) -> str:
+    """The reply's first line after any thinking, less white space and closing punctuation."""
+    return text[_answer_range(text)]
+
+
+def _answer_range(text: str) -> slice:
+    reply = _reply_range(text)
+    line = re.compile(r"\S[^\n]*").search(text, reply.start, reply.stop)
+    if line is None:
+        return slice(0, 0)
+    return slice(line.start(), line.start() + len(line[0].rstrip(" \t\r.,;:!?")))
 
 
 def answer_span(encoder: Encoder, tokens: Sequence[int]) -> range:
-    """The tokens of the reply's first line, less white space and closing punctuation.
+    """The indices of the tokens that hold a reply's `answer_text`.
 
     The gold answer plays no part, so the span cannot leak whether the reply is right.
     """
     text = encoder.decode(tokens)
-    line = re.search(r"\S[^\n]*", text)
-    if line is None or not (content := line[0].rstrip(" \t\r.,;:!?")):
+    answer = _answer_range(text)
+    if not text[answer]:
         return range(0)
-    start, end = line.start(), line.start() + len(content)
     prefixes = [encoder.decode(tokens[: count + 1]) for count in range(len(tokens))]
-    first = next(i for i, prefix in enumerate(prefixes) if len(prefix) > start)
-    return range(
-        first, 1 + next(i for i, prefix in enumerate(prefixes) if prefix.startswith(text[:end]))
-    )
+    first = next(i for i, prefix in enumerate(prefixes) if len(prefix) > answer.start)
+    last = next(i for i, prefix in enumerate(prefixes) if prefix.startswith(text[: answer.stop]))
+    return range(first, last + 1)

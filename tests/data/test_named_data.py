@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import jinja2.nativetypes
 import pytest
 import yaml
 
+import lens_probes as lp
 from lens_probes.data import text
-from lens_probes.data.named import FOLDER_ONLY, PUBLISHED
+from lens_probes.data.named import BUILT_IN, FOLDER_ONLY, PUBLISHED
 from lens_probes.data.tasks import load_task
 from lens_probes.data.text import as_texts, load_text
 
@@ -193,6 +195,37 @@ def test_the_folder_replaces_the_hub(hub, monkeypatch, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"splits there are \['test'\]"):
         load_text("wikitext2", split="train")
     assert not hub.calls
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_built_in_tasks_get_no_warning(name):
+    assert load_task(name).warnings == load_task(list(load_task(name))).warnings == ()
+
+
+@needs_folder
+@pytest.mark.parametrize(
+    "file",
+    [
+        "as-published/ARC-Challenge-Test.jsonl",
+        "as-published/openbookqa_test.tsv",
+        "as-published/movie_qa_test.csv",
+        "popqa_longtail/test.jsonl",
+        "piqa/validation.jsonl",
+    ],
+)
+def test_clean_published_files_get_no_warning(file):
+    assert load_task(Path(FOLDER, file)).warnings == ()
+
+
+def test_the_recipe_for_c4_joins_and_cuts_as_wanda_does(hub, model):
+    hub.rows = [{"text": "The capital of France is Paris ."}] * 300
+    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text("utf-8")
+    (call,) = re.findall(r"`(lp\.perplexity\(.*)\)`", page)
+    result = eval(f"{call}, window=4, bos=False)", {"lp": lp, "model": model})
+    joined = " ".join(row["text"] for row in hub.rows)
+    assert result.meta["tokens"] == len(model.tokenizer.encode(joined, add_special_tokens=False))
+    assert len(result.rows) == 256
 
 
 @needs_folder

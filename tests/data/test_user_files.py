@@ -1,7 +1,9 @@
 import csv
 import datetime
+import gzip
 import io
 import json
+import warnings
 
 import openpyxl
 import pandas as pd
@@ -80,7 +82,9 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_question_file_reads_the_same_however_it_was_saved(form, load):
-    task = load(*SAVED[form])
+    with warnings.catch_warnings(action="ignore"):
+        task = load(*SAVED[form])
+    assert len(task.warnings) == (1 if form == "cp1252" else 0)
     assert task.name == "mine"
     assert [(example.prompt, *example.answers) for example in task] == PAIRS
 
@@ -174,9 +178,72 @@ def test_sheets_and_json_keys_are_splits(load):
 
 def test_another_code_page_needs_its_name(load):
     content = "prompt\nПривет\n".encode("cp1251")
-    with pytest.raises(ValueError, match=r"line 2.*encoding="):
+    with pytest.warns(UserWarning, match=r"read as cp1252, which gives \['Ïðèâåò'\].*encoding="):
         load("csv", content)
-    assert load("csv", content, encoding="cp1251")[0].prompt == "Привет"
+    task = load("csv", content, encoding="cp1251")
+    assert (task[0].prompt, task.warnings) == ("Привет", ())
+    with pytest.raises(ValueError, match="not valid utf-8"):
+        load("csv", content, encoding="utf-8")
+
+
+def test_damaged_utf8_is_not_read_in_silence(load):
+    with pytest.warns(UserWarning, match="not valid Unicode.*Ã"):
+        load("csv", "prompt\né\n".encode() + b"\xe9\n")
+
+
+@pytest.mark.parametrize(
+    "text", ["What is café?,€\nWhat is São?,été", "What is →?,½", "z?8v6:*>4[.u~d"]
+)
+def test_valid_utf8_is_never_guessed_at(text, load):
+    task = load("txt", text)
+    assert ("\n".join(example.prompt for example in task), task.warnings) == (text, ())
+
+
+@pytest.mark.parametrize("form", ["clean", "jsonl", "unicode text", "xlsx", "parquet"])
+def test_a_gzipped_file_reads_like_the_file(form, load):
+    ending, content = SAVED[form]
+    packed = gzip.compress(content.encode() if isinstance(content, str) else content)
+    assert load(f"{ending}.gz", packed) == load(ending, content)
+
+
+def test_a_gzipped_file_keeps_to_the_size_limit(load, monkeypatch):
+    packed = gzip.compress(b"prompt\n" + b"a\n" * 1000)
+    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(ValueError, match="when unpacked, above the limit of 1,000"):
+        load("csv.gz", packed)
+
+
+@pytest.mark.parametrize(
+    "ending, content",
+    [
+        *(("csv", delimited(PAIRS[1:], mark, header=PAIRS[0])) for mark in ",;\t|"),
+        ("txt", delimited(PAIRS[1:], "\t", header=PAIRS[0])),
+        ("json", json.dumps(PAIRS)),
+        ("xlsx", workbook(Data=list(map(list, PAIRS)))),
+    ],
+    ids=["comma", "semicolon", "tab", "bar", "txt", "json", "xlsx"],
+)
+def test_without_a_header_columns_go_by_position(ending, content, load):
+    task = load(ending, content, header=False, columns={"prompt": 0, "answers": 1})
+    assert [(example.prompt, *example.answers) for example in task] == PAIRS
+
+
+def test_one_column_without_a_header_keeps_its_commas(load):
+    task = load("csv", "question\nOne, two\nThree\n", header=False)
+    assert [example.prompt for example in task] == ["question", "One, two", "Three"]
+
+
+def test_a_note_above_the_header_is_not_the_header(load):
+    task = load("csv", "Question:,capitals\nquestion,answer\nPeru?,Lima\n")
+    assert [(example.prompt, *example.answers) for example in task] == [("Peru?", "Lima")]
+
+
+def test_data_that_is_skipped_as_a_title_gets_a_warning(load):
+    content = "word,opposite\nhot,cold\ninput,output\nwet,dry\n"
+    with pytest.warns(UserWarning, match="above row 3 were skipped"):
+        load("csv", content)
+    task = load("csv", content, columns={"prompt": "word", "answers": "opposite"})
+    assert (len(task), task.warnings) == (3, ())
 
 
 DATED = workbook(Data=[["prompt", "answer"], ["q", (datetime.date(2020, 1, 2), "d-mmm")]])
@@ -194,7 +261,8 @@ BROKEN = [
     ("csv", "question,answer\na,['b\n", "row 2: .* starts a list"),
     ("csv", "question,A,B,answer\nq,x,y,A\nq,x,y,E\n", "row 3: the answer 'E'"),
     ("csv", "question,A,B,Lösung\nq,x,y,A\n", "usual name for the answer"),
-    ("csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: .* mixes encodings"),
+    ("csv", b"prompt\n\x81\n", "neither Unicode nor cp1252"),
+    ("csv.gz", gzip.compress(CLEAN.encode())[:40], "not a readable gzip"),
     ("csv", DATED, "workbook"),
     ("jsonl", '{"prompt": "a"}\n\n{"prompt": "b\n', "line 3: this is not valid JSON"),
     ("jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: 2 columns"),
@@ -249,6 +317,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*Most answers")
 @pytest.mark.parametrize("ending", WRITERS)
 @settings(derandomize=True, database=None, deadline=None, max_examples=25)
 @given(rows=st.lists(st.tuples(CELL, CELL.filter(lambda a: a[0] != "[")), min_size=1, max_size=4))

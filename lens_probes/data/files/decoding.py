@@ -1,76 +1,86 @@
-"""From a file's bytes to its text."""
+"""From a file to its bytes, and from bytes to text."""
 
 from __future__ import annotations
 
-import codecs
+import gzip
 import re
+import zlib
 from pathlib import Path
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from lens_probes.data import limits
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_BINARY = {
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or give it the ending .xlsx",
-    b"\x1f\x8b": "compressed. Unpack it",
+    b"\x1f\x8b": "compressed. Add the ending .gz",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Office file. Save it as .xlsx or .csv",
     b"%PDF-": "a PDF. Save its content as .csv or .txt",
     b"{\\rtf": "rich text. Save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-# Western text has no long runs of accented letters, and no typographic signs inside words.
-_OTHER_CODE_PAGE = re.compile(rb"[\xc0-\xff]{4}|[a-z][\x83\x86-\x89\x8a\x8c\x8e\x9f\xa1-\xac][a-z]")
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text, without byte-order mark and with every line ending as a newline.
+class Decoded(NamedTuple):
+    text: str
+    warnings: tuple[str, ...] = ()
 
-    UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised. Anything else needs `encoding`.
-    """
+
+def unpacked_name(path: Path) -> Path:
+    """The path without its ending .gz."""
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's bytes, unpacked if its name ends in .gz."""
     limits.check_size(path, path.stat().st_size, limits.MAX_FILE_BYTES, "bytes")
-    data = path.read_bytes()
-    for start, kind in _BINARY.items():
+    if unpacked_name(path) == path:
+        return path.read_bytes()
+    try:
+        with gzip.open(path) as file:
+            data = file.read(limits.MAX_UNPACKED_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a readable gzip file: {error}") from error
+    limits.check_size(path, len(data), limits.MAX_UNPACKED_BYTES, "bytes or more when unpacked")
+    return data
+
+
+def read_text(path: Path, encoding: str | None = None) -> Decoded:
+    """A file's text, without byte-order mark and with every line ending as a newline."""
+    data = read_bytes(path)
+    for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
             raise ValueError(f"{path} is not plain text: it is {kind}.")
-    known = encoding or _unicode_encoding(data)
     try:
-        text = data.decode(known or "utf-8")
+        text, warnings = Decoded(data.decode(encoding)) if encoding else _decode(path, data)
     except LookupError:
         raise ValueError(f"encoding={encoding!r} is unknown. Try 'utf-8' or 'cp1251'.") from None
     except UnicodeDecodeError as error:
-        if known or not _is_windows_1252(data):
-            line = data[: error.start].decode(known or "utf-8", "replace").count("\n") + 1
-            raise ValueError(
-                f"{path}, line {line}: the bytes {data[error.start : error.end]!r} are not valid "
-                f"{known or 'UTF-8'}. The file is damaged, mixes encodings or uses another one. "
-                "Save it as UTF-8, or pass encoding=."
-            ) from None
-        text = data.decode("cp1252")
+        raise ValueError(f"{path} is not valid {encoding}: {error}.") from None
     if "\0" in text:
         raise ValueError(f"{path} holds zero bytes, so it is not text. Save it as UTF-8.")
+    text = re.sub("\r\r\n|\r\n?", "\n", text)
     # Files that were joined end to end have a mark at the start of later lines too.
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+    return Decoded(text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a"), warnings)
 
 
-def _unicode_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[:2000:2].count(0), data[1:2000:2].count(0)
-    if max(even, odd) > len(data[:2000]) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _is_windows_1252(data: bytes) -> bool:
-    """Whether bytes that are not UTF-8 look like Western text throughout."""
-    partly_utf8 = not data.decode("utf-8", "ignore").isascii()
-    undefined = "\ufffd" in data.decode("cp1252", "replace")
-    return not (partly_utf8 or undefined or _OTHER_CODE_PAGE.search(data))
+def _decode(path: Path, data: bytes) -> Decoded:
+    # The library's guess takes some short UTF-8 files for Windows-1252, so it only gets the rest.
+    as_utf8 = data.decode("utf-8", "ignore")
+    if b"\0" not in data and as_utf8.encode() == data:
+        return Decoded(as_utf8)
+    # The threshold is one that no text reaches: odd symbols are no reason to refuse a file.
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100).best()
+    if match is None:
+        raise ValueError(f"{path} is neither Unicode nor cp1252. Name its encoding: encoding=...")
+    if match.bom or b"\0" in data:
+        return Decoded(str(match))
+    words = re.findall(r"[A-Za-z]{0,20}[^\0-\x7f]\w{0,20}", str(match))
+    warning = (
+        f"{path.name} is not valid Unicode, so it was read as {match.encoding}, which gives "
+        f"{words[:3]}. If that is garbled, name the encoding, such as encoding='mac_roman' or "
+        f"'cp1251'. If it is right, pass encoding={match.encoding!r}."
+    )
+    return Decoded(str(match), (warning,))

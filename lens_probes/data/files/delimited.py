@@ -10,20 +10,16 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from lens_probes.data import limits
-from lens_probes.data.columns import Columns
+from lens_probes.data.columns import Columns, needed_width
 from lens_probes.data.files.table import HEADER_SEARCH_ROWS, Table, find_header, from_grid
 
 SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"
 
 
-def read_delimited(origin: str, text: str, columns: Columns | None) -> Table:
-    """Read with the separator under which some early row has the most known column names."""
+def read_delimited(origin: str, text: str, columns: Columns | None, header: bool) -> Table:
     with _cell_limit():
-        separator = max(SEPARATORS, key=lambda mark: _fit(text, mark, columns))
-        score, width = _fit(text, separator, columns)
-        if score and width == 1:  # A single column: its cells may hold commas without quotes.
-            separator = _NO_SEPARATOR
+        separator = (_separator_by_header if header else _separator_by_width)(text, columns)
         try:
             grid = list(_rows(origin, text, separator))
         except ValueError:
@@ -31,10 +27,34 @@ def read_delimited(origin: str, text: str, columns: Columns | None) -> Table:
             if separator != "\t":
                 raise
             grid = list(_rows(origin, text, separator, quoted=False))
-    table = from_grid(origin, grid, columns)
-    if separator == _NO_SEPARATOR:
+    table = from_grid(origin, grid, columns, header)
+    if header and separator == _NO_SEPARATOR:
         _check_single_column(table, text)
     return table
+
+
+def _separator_by_header(text: str, columns: Columns | None) -> str:
+    """The separator under which some early row has the most known column names."""
+
+    def score_and_width(separator: str) -> tuple[int, int]:
+        rows = _first_rows(text, separator)
+        score, index = find_header([("", cells) for cells in rows], columns)
+        return score, len(rows[index]) if rows else 0
+
+    separator = max(SEPARATORS, key=score_and_width)
+    score, width = score_and_width(separator)
+    # The cells of a single column may hold commas without quotes.
+    return _NO_SEPARATOR if score and width == 1 else separator
+
+
+def _separator_by_width(text: str, columns: Columns | None) -> str:
+    """The first separator that gives the early rows one width, with room for `columns`."""
+    needed = needed_width(columns)
+    widths = {mark: set(map(len, _first_rows(text, mark))) or {0} for mark in "\t,;|"}
+    for mark, row_widths in widths.items():
+        if len(row_widths) == 1 and min(row_widths) >= max(needed, 2):
+            return mark
+    return _NO_SEPARATOR if needed == 1 else max(widths, key=lambda mark: min(widths[mark]))
 
 
 def _check_single_column(table: Table, text: str) -> None:
@@ -50,15 +70,13 @@ def _check_single_column(table: Table, text: str) -> None:
             )
 
 
-def _fit(text: str, separator: str, columns: Columns | None) -> tuple[int, int]:
-    """The score and width of the best header."""
-    grid = []
-    with suppress(csv.Error):
-        rows = csv.reader(io.StringIO(text[:200_000]), delimiter=separator, skipinitialspace=True)
-        for cells in islice((row for row in rows if "".join(row).strip()), HEADER_SEARCH_ROWS):
-            grid.append(("", cells))
-    score, index = find_header(grid, columns)
-    return score, len(grid[index][1]) if grid else 0
+def _first_rows(text: str, separator: str) -> list[list[str]]:
+    rows = []
+    with suppress(csv.Error):  # The full reading reports it, with its row.
+        reader = csv.reader(io.StringIO(text[:200_000]), delimiter=separator, skipinitialspace=True)
+        for cells in islice((row for row in reader if "".join(row).strip()), HEADER_SEARCH_ROWS):
+            rows.append(cells)
+    return rows
 
 
 def _rows(

@@ -15,7 +15,9 @@ from lens_probes.data.files.table import Row, Table, check_distinct, from_grid, 
 _SPACE = re.compile(r"\s*")
 
 
-def read_json(origin: str, text: str, split: str | None, columns: Columns | None) -> Table:
+def read_json(
+    origin: str, text: str, split: str | None, columns: Columns | None, header: bool
+) -> Table:
     """Either ending may hold one document or a value on each line."""
     items = list(_values(origin, text))
     if len(items) == 1:
@@ -26,7 +28,9 @@ def read_json(origin: str, text: str, split: str | None, columns: Columns | None
     elif split is not None:
         raise ValueError(f"{origin} has no splits. Leave out split={split!r}.")
     if items and all(isinstance(item, list) and not _is_chat(item) for _, item in items):
-        return from_grid(origin, items, columns)
+        return from_grid(origin, items, columns, header)
+    if not header:
+        raise ValueError(f"{origin} does not hold a list for each row. Leave out header=False.")
     rows = []
     for where, item in items:
         if not isinstance(item, dict | str) and not _is_chat(item):
@@ -36,6 +40,7 @@ def read_json(origin: str, text: str, split: str | None, columns: Columns | None
 
 
 def _values(origin: str, text: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON value in the text, with the line on which it starts."""
     decoder = json.JSONDecoder(parse_float=Numeral, object_pairs_hook=_object)
     line, counted, end = 1, 0, 0
     while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):

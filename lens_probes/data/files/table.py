@@ -25,8 +25,11 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """`origin` names the source in messages. `warnings` say what had to be guessed to read it."""
+
     origin: str
     rows: list[Row]
+    warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.rows:
@@ -49,47 +52,83 @@ def numbered(origin: str, records: Iterable[dict[str, Any]]) -> Table:
     return Table(origin, [Row(f"row {n}", cells) for n, cells in enumerate(records, 1)])
 
 
+def column_names(rows: Iterable[Row]) -> list[str]:
+    """The names that occur in any row, in the order of their first occurrence."""
+    return list(dict.fromkeys(name for row in rows for name in row.cells))
+
+
 def find_header(grid: Grid, columns: Columns | None) -> tuple[int, int]:
-    """The score and index of the early row that has the most known column names."""
-    scores = [
-        header_score([cell for cell in cells if isinstance(cell, str)], columns)
-        for _, cells in grid[:HEADER_SEARCH_ROWS]
-    ]
+    """The score (see `header_score`) and the index of the header among the early rows."""
+    rows = [_filled(cells) for _, cells in grid[:HEADER_SEARCH_ROWS]]
+    scores = [header_score([c for c in cells if isinstance(c, str)], columns) for cells in rows]
     if not any(scores):
         return 0, 0
-    best = max(scores)
-    index = scores.index(best)
+    best = scores.index(max(scores))
+    # Data can read like a header ("input,output"), so an earlier row of the same width wins,
+    # unless it is a note such as "Question:,capitals".
+    for index, cells in enumerate(rows[:best]):
+        if scores[index] and len(cells) >= len(rows[best]) and not str(cells[0]).endswith(":"):
+            return scores[best], index
     # "Prompts" directly above "prompt" is a title.
-    titled = normalise("".join(str(cell or "") for cell in grid[index][1])) in _TITLES
-    return best, index + (titled and scores[index + 1 : index + 2] == [best])
+    is_title = normalise("".join(map(str, rows[best]))) in _TITLES
+    if is_title and scores[best + 1 : best + 2] == [scores[best]]:
+        return scores[best], best + 1
+    return scores[best], best
 
 
-def from_grid(origin: str, grid: Grid, columns: Columns | None) -> Table:
-    """A table from `(place, cells)` rows, of which one is the header and those above a title."""
-    grid = [(where, cells) for where, cells in grid if not all(map(is_empty, cells))]
+def from_grid(origin: str, grid: Grid, columns: Columns | None, header: bool) -> Table:
+    """A table from `(place, cells)` rows. Without a header the columns are named 0, 1, 2, ..."""
+    grid = [(where, cells) for where, cells in grid if _filled(cells)]
     if not grid:
         raise ValueError(f"{origin} is empty.")
+    if not header:
+        rows = [Row(where, {str(i): c for i, c in enumerate(cells)}) for where, cells in grid]
+        return Table(origin, rows)
     score, start = find_header(grid, columns)
     if not score:
-        first = [str(as_json(cell))[:40] for cell in grid[0][1][:12] if not is_empty(cell)]
         raise ValueError(
-            f"{origin}: no header names the prompt column; {grid[0][0]} is {first}. Add a header "
-            "such as 'question,answer', or name yours: columns={'prompt': ..., 'answers': ...}."
+            f"{origin}: no header names the prompt column; {_quote(grid[0])}. If these are the "
+            "columns' names, say which is which: columns={'prompt': ..., 'answers': ...}. If "
+            "they are data, pass header=False and give positions from 0: columns={'prompt': 0, "
+            "'answers': 1}."
         )
-    with located(origin, grid[start][0]):
-        header = _names(grid[start][1])
+    warnings = []
+    width = len(_filled(grid[start][1]))
+    if width > 1 and sum(len(_filled(cells)) >= width for _, cells in grid[:start]) > 1:
+        warnings.append(
+            f"The rows above {grid[start][0]} were skipped as a title, but look like data: "
+            f"{_quote(grid[0])}. If that is the header, name its prompt column with "
+            "columns={'prompt': ...}. If there is none, pass header=False."
+        )
+    return Table(origin, _named_rows(origin, grid[start:]), tuple(warnings))
+
+
+def _named_rows(origin: str, grid: Grid) -> list[Row]:
+    """The rows below the first, which is the header."""
+    header_place, header_cells = grid[0]
+    with located(origin, header_place):
+        names = _names(header_cells)
     rows = []
-    for where, cells in grid[start + 1 :]:
-        if list(cells) == list(grid[start][1]) and len(header) > 1:  # Files joined end to end.
+    for where, cells in grid[1:]:
+        if list(cells) == list(header_cells) and len(names) > 1:  # Files joined end to end.
             continue
-        if extra := [cell for cell in cells[len(header) :] if not is_empty(cell)]:
+        if surplus := _filled(cells[len(names) :]):
             raise ValueError(
-                f"{origin}, {where}: {extra[0]!r:.60} lies beyond the header's {len(header)} "
+                f"{origin}, {where}: {surplus[0]!r:.60} lies beyond the header's {len(names)} "
                 "columns. Put quotes around a cell that holds the separator, or name the column."
             )
-        named = zip(header, cells, strict=False)
+        named = zip(names, cells, strict=False)
         rows.append(Row(where, {name: cell for name, cell in named if name}))
-    return Table(origin, rows)
+    return rows
+
+
+def _filled(cells: Sequence[Any]) -> list[Any]:
+    return [cell for cell in cells if not is_empty(cell)]
+
+
+def _quote(row: tuple[str, Sequence[Any]]) -> str:
+    where, cells = row
+    return f"{where} is {[str(as_json(cell))[:40] for cell in _filled(cells)[:12]]}"
 
 
 def check_distinct(names: Iterable[str]) -> None:

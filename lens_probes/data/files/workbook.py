@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import io
 import re
 import warnings
 import zipfile
@@ -13,6 +14,7 @@ from typing import Any
 from lens_probes.data import limits
 from lens_probes.data.cells import Numeral, Unclear, is_empty
 from lens_probes.data.columns import Columns
+from lens_probes.data.files.decoding import read_bytes
 from lens_probes.data.files.table import Grid, Table, find_header, from_grid
 
 _PLAIN_FORMAT = re.compile(r"(?P<group>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?")
@@ -20,33 +22,36 @@ _CELL_REFERENCE = re.compile(r"[A-Za-z]\$?\d")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, SyntaxError, TypeError)
 
 
-def read_workbook(path: Path, sheet: str | None, columns: Columns | None) -> Table:
-    """The named sheet, or the only visible one that has a header."""
+def read_workbook(path: Path, sheet: str | None, columns: Columns | None, header: bool) -> Table:
+    """The named sheet, or the only visible one that holds a table."""
+    data = read_bytes(path)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         limits.check_size(path, unpacked, limits.MAX_UNPACKED_BYTES, "bytes when unpacked")
-        grids = _grids(path, sheet)
+        grids = _grids(path, data, sheet)
     except _DAMAGE as error:
         raise ValueError(
             f"{path} is not a readable .xlsx workbook ({error}). It is damaged, encrypted or of "
             "another format. Save it again as .xlsx or .csv."
         ) from error
-    names = [name for name, grid in grids.items() if find_header(grid, columns)[0]]
+    names = [name for name, grid in grids.items() if grid]
+    if header:
+        names = [name for name in names if find_header(grids[name], columns)[0]]
     if len(names) > 1:
         raise ValueError(f"{path} has tables on the sheets {names}. Choose: split={names[0]!r}.")
     name = names[0] if names else max(grids, key=lambda name: len(grids[name]), default="")
-    return from_grid(f"{path}, sheet {name!r}", grids.get(name, []), columns)
+    return from_grid(f"{path}, sheet {name!r}", grids.get(name, []), columns, header)
 
 
-def _grids(path: Path, wanted: str | None) -> dict[str, Grid]:
+def _grids(path: Path, data: bytes, wanted: str | None) -> dict[str, Grid]:
     import openpyxl
 
-    with path.open("rb") as first, path.open("rb") as second, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # About styles and extensions that it skips.
         # One view has the formulas' saved results, the other the formulas.
-        results = openpyxl.load_workbook(first, read_only=True, data_only=True)
-        formulas = openpyxl.load_workbook(second, read_only=True)
+        results = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        formulas = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
         if wanted is not None and wanted not in results.sheetnames:
             raise ValueError(f"{path} has no sheet {wanted!r}. Choose from {results.sheetnames}.")
         return {

@@ -22,7 +22,7 @@ from lens_probes.data.named.zero_shot import (
     rte,
     winogrande,
 )
-from lens_probes.data.rows import to_examples
+from lens_probes.data.rows import examples_by_usual_names
 
 
 class Published(NamedTuple):
@@ -82,7 +82,7 @@ def load_named(name: str, split: str | None, pick: Callable[[int], Sequence[int]
                 f"{name!r} has no official copy on the hub. Pass its file, or set "
                 f"{FOLDER_VARIABLE} to a folder that holds {name}/{FOLDER_ONLY[name]}.jsonl."
             )
-        examples = to_examples(read_table(path))
+        examples = examples_by_usual_names(read_table(path))
     return [examples[index] for index in pick(len(examples))]
 
 

@@ -1,0 +1,179 @@
+"""One example: a prompt, its answers and its spans."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Messages = Sequence[Mapping[str, str]]
+Range = tuple[int, int]
+Span = str | Range | Sequence[str | Range]
+
+RESERVED_POSITIONS = ("last", "answer", "later")
+
+
+@dataclass(frozen=True)
+class Example:
+    """A prompt, with what may follow it.
+
+    Attributes:
+        prompt: Text, or chat messages (`{"role": ..., "content": ...}`). A last message of the
+            assistant is the start of the reply, which the model continues.
+        answers: The accepted strings, gold first.
+        choices: All options, the gold answer among them.
+        spans: Named parts of the prompt: a substring, a `(start, end)` character range, or a
+            list of those. In a chat they refer to the last user message.
+        meta: Anything else. These keys have a meaning: `template` (examples that align token by
+            token), `popularity`, `group` (examples that a split keeps together), `gold` (the
+            index of the gold choice, where two choices read the same), `continuation` (the text
+            that is scored after prompt + choice, as in WinoGrande), `bare_question` (the prompt
+            still has to be posed to the model), `verbatim` (join prompt and choice exactly
+            as lm-eval does) and `space` (True puts a space before the answer, and False none).
+
+    >>> example = lp.Example("The capital of Peru is", ["Lima"], spans={"subject": "Peru"})
+    >>> example.ranges("subject")
+    [(15, 19)]
+    """
+
+    prompt: str | Messages
+    answers: Sequence[str] = ()
+    choices: Sequence[str] = ()
+    spans: Mapping[str, Span] = field(default_factory=dict)
+    meta: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prompt, str):
+            object.__setattr__(self, "prompt", _messages(self.prompt))
+        for name in ("answers", "choices"):
+            object.__setattr__(self, name, _strings(name, getattr(self, name)))
+        options = [choice.strip() for choice in self.choices]
+        if self.answers and options and self.answers[0].strip() not in options:
+            raise ValueError(
+                f"The gold answer {self.answers[0]!r} is not among the choices {self.choices}."
+            )
+        for name in self.spans:
+            if name in RESERVED_POSITIONS:
+                raise ValueError(f"{name!r} is a built-in position. Give the span another name.")
+            self.ranges(name)
+
+    @property
+    def text(self) -> str:
+        """The prompt, or the last user message of a chat: the text that spans refer to."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return self.prompt[self._user_turn]["content"]
+
+    @property
+    def gold(self) -> int:
+        """The index of the gold answer among the choices."""
+        if isinstance(self.meta.get("gold"), int):
+            return int(self.meta["gold"])
+        return [choice.strip() for choice in self.choices].index(self.answers[0].strip())
+
+    @property
+    def _user_turn(self) -> int:
+        """The index of a chat's last user message, or of its last message if it has none."""
+        assert not isinstance(self.prompt, str)
+        users = [i for i, message in enumerate(self.prompt) if message["role"] == "user"]
+        return users[-1] if users else -1
+
+    def ranges(self, name: str) -> list[Range]:
+        """The character ranges of a span within `text`."""
+        if name not in self.spans:
+            raise ValueError(
+                f"{self.text[:60]!r} has no span {name!r}; it has {sorted(self.spans) or 'none'}."
+            )
+        span: Any = self.spans[name]
+        places = [span] if isinstance(span, str) or _is_range(span) else span
+        if not isinstance(places, list | tuple) or not places:
+            raise ValueError(f"Span {name!r} must be a substring or (start, end), not {span!r}.")
+        return [_locate(name, place, self.text) for place in places]
+
+    def wrap(self, template: str = "{prompt}", *, chat: bool = False) -> Example:
+        """Put the prompt at `{prompt}` in a template, and in a user turn if `chat`.
+
+        Spans move with it. All other braces, in the template and the prompt, stay as they are.
+
+        >>> lp.Example("Why?").wrap("Q: {prompt} A:").prompt
+        'Q: Why? A:'
+        """
+        return surround(self, *split_template(template), chat=chat)
+
+
+def split_template(template: str) -> tuple[str, str]:
+    """The text before `{prompt}`, and the text after it."""
+    before, marker, after = template.partition("{prompt}")
+    if not marker or marker in after:
+        raise ValueError(f"The template must hold {{prompt}} exactly once: {template!r}")
+    return before, after
+
+
+def surround(example: Example, before: str, after: str, *, chat: bool) -> Example:
+    """The example with text on both sides of its prompt, and in a user turn if `chat`."""
+    text = before + example.text + after
+    spans = {
+        name: [(start + len(before), end + len(before)) for start, end in example.ranges(name)]
+        for name in example.spans
+    }
+    prompt: str | Messages = [{"role": "user", "content": text}] if chat else text
+    if not isinstance(example.prompt, str):
+        turns = [dict(message) for message in example.prompt]
+        turns[example._user_turn]["content"] = text
+        prompt = turns
+    meta = {key: value for key, value in example.meta.items() if key != "bare_question"}
+    return replace(example, prompt=prompt, spans=spans, meta=meta)
+
+
+def _messages(prompt: Any) -> list[dict[str, str]]:
+    if not isinstance(prompt, list | tuple) or not prompt:
+        raise TypeError(f"A prompt is text or a list of chat messages, not {prompt!r}.")
+    for message in prompt:
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise TypeError(f"A chat message needs the texts 'role' and 'content': {message!r}")
+    return [dict(message) for message in prompt]
+
+
+def _strings(name: str, values: Any) -> tuple[str, ...]:
+    strings = (
+        tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
+    )
+    for value in strings:
+        if not isinstance(value, str):
+            raise TypeError(f"{name} must be text, not {value!r}. Write {str(value)!r}.")
+    return strings
+
+
+def _is_range(span: Any) -> bool:
+    return (
+        isinstance(span, list | tuple)
+        and len(span) == 2
+        and all(hasattr(i, "__index__") for i in span)
+    )
+
+
+def _locate(name: str, place: Any, text: str) -> Range:
+    """The character range of a place in a span, which is a range already or a substring."""
+    if _is_range(place):
+        if not 0 <= place[0] < place[1] <= len(text):
+            raise ValueError(
+                f"Span {name!r} = {place} is not within the {len(text)} characters of "
+                f"{text[:60]!r}."
+            )
+        return int(place[0]), int(place[1])
+    if not isinstance(place, str) or not place.strip():
+        raise ValueError(f"Span {name!r} must be a substring or (start, end), not {place!r}.")
+    # Whole words come first, so that "Al" is not ambiguous in "Al met Alice".
+    as_word = [match.span() for match in re.finditer(rf"(?<!\w){re.escape(place)}(?!\w)", text)]
+    ranges = as_word or [match.span() for match in re.finditer(re.escape(place), text)]
+    if not ranges:
+        raise ValueError(f"Span {name!r} = {place!r} does not occur in {text[:60]!r}.")
+    if len(ranges) > 1:
+        raise ValueError(
+            f"Span {name!r} = {place!r} occurs {len(ranges)} times in {text[:60]!r}. "
+            f"Give its character range: one of {ranges}."
+        )
+    return ranges[0]

@@ -5,6 +5,7 @@
 
 import dataclasses
 import inspect
+import json
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,17 @@ import typer
 import lens_probes as lp
 from lens_probes.cli.commands import app
 from lens_probes.results import figures
-from lens_probes.results.summary import SUMMARIES
 from lens_probes.study_files.reading import read_study
 from tests import every_result
 
 HERE = Path(__file__).parent
 STORED = HERE / "stored" / "format-1"
+# The release stored one result of each kind, in a folder named after the kind.
+STORED_KINDS = sorted(
+    path.parent.name
+    for path in STORED.glob("*/result.json")
+    if json.loads(path.read_bytes())["kind"] == path.parent.name
+)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -64,7 +70,7 @@ def test_the_public_surface_is_as_released():
     assert not today - released, "add these lines to surface.txt"
 
 
-@pytest.mark.parametrize("kind", SUMMARIES)
+@pytest.mark.parametrize("kind", STORED_KINDS)
 def test_a_stored_result_opens_whole(kind):
     result = lp.load_result(STORED / kind)
     assert result.summary()["value"].notna().any()
@@ -73,8 +79,10 @@ def test_a_stored_result_opens_whole(kind):
 
 
 def test_todays_results_have_every_released_column_and_table(planted_model):
-    for kind, result in every_result.make(planted_model, ["name"]).items():
-        stored = lp.load_result(STORED / kind)
+    today = every_result.make(planted_model, ["name"])
+    assert len(STORED_KINDS) >= 14
+    for kind in STORED_KINDS:
+        stored, result = lp.load_result(STORED / kind), today[kind]
         pairs = [(stored.rows, result.rows), (stored.summary(), result.summary())]
         for before, now in pairs + [
             (table, result.tables[name]) for name, table in stored.tables.items()

@@ -3,23 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from lens_probes.results.metrics import metric
-from lens_probes.results.theme import DASHES, Canvas, colours, error_bars, panels, text, varying
+from lens_probes.results.kind import Plot
+from lens_probes.results.theme import (
+    DASHES,
+    Canvas,
+    colours,
+    error_bars,
+    panel_columns,
+    panels,
+    text,
+    varying,
+)
 
 
-def select(summary: pd.DataFrame, name: str) -> pd.DataFrame:
-    """One metric's rows, in the figure's unit."""
-    table = summary[summary["metric"] == name].copy()
-    if table.empty:
-        raise ValueError(
-            f"This result has no metric {name!r}. It has {', '.join(summary['metric'].unique())}."
-        )
-    table[["value", "low", "high"]] *= metric(name).scale
-    return table
+def by_layer(plot: Plot, x_title: str = "Layer") -> go.Figure:
+    """A curve over the layers for each condition. It can serve as a kind's `draw`."""
+    table = plot.table()
+    if "site" in table and table["site"].nunique() > 1:
+        table["layer"] = table["layer"] - np.where(table["site"] == "mid", 0.5, 0)
+        x_title = "Layer (halves: after attention, before the MLP)"
+    titles = (x_title, plot.metric.title)
+    figure = curves(table, "layer", titles, colour="condition", by=[plot.by, "model", "task"])
+    return figure.update_yaxes(type="log") if plot.view == "rank" else figure
+
+
+def by_task(plot: Plot) -> go.Figure:
+    """A dot with error bars for each condition on each task. It can serve as a kind's `draw`."""
+    table = plot.table()
+    tables = panels(table, varying(table, [plot.by, "model"]))
+    canvas = Canvas([title for title, _ in tables], "", plot.metric.title)
+    palette = colours(table["condition"])
+    for panel, (_, panel_rows) in enumerate(tables):
+        for condition, scores in panel_rows.groupby("condition", sort=False):
+            trace = go.Scatter(
+                x=scores["task"].map(text).tolist(),
+                y=scores["value"].tolist(),
+                error_y=error_bars(scores),
+                mode="markers",
+                marker={"color": palette[condition], "size": 9},
+                offsetgroup=text(condition),
+            )
+            canvas.add(panel, trace, str(condition))
+    canvas.figure.update_xaxes(type="category")
+    return canvas.figure.update_layout(scattermode="group", scattergap=0.5, showlegend=True)
 
 
 def curves(
@@ -30,47 +63,23 @@ def curves(
     colour: str,
     dash: str | None = None,
     by: Sequence[str | None] = (),
-) -> Canvas:
-    """Lines with bands. Columns in `by` make panels where they vary, and the first one always."""
-    split = list(dict.fromkeys([column for column in by[:1] if column] + varying(table, by)))
-    parts = list(panels(table, split))
-    canvas = Canvas([title for title, _ in parts], *titles)
+) -> go.Figure:
+    """Lines with bands. `colour` and `dash` are the columns that tell the lines apart."""
+    split = panel_columns(table, by)
+    tables = panels(table, split)
+    canvas = Canvas([title for title, _ in tables], *titles)
     palette = colours(table[colour])
-    dashed = (
-        [dash]
-        if dash and (dash == "group" or dash in varying(table, [dash])) and dash not in split
-        else []
-    )
-    styles = sorted(table[dash].unique(), reverse=True) if dashed else []
-    for panel, (_, part) in enumerate(parts):
-        for key, line in part.groupby([colour, *dashed], sort=False):
-            style = DASHES[styles.index(key[1]) % len(DASHES)] if dashed else "solid"
-            canvas.curve(
-                panel, line.sort_values(x), x, ", ".join(map(str, key)), palette[key[0]], style
-            )
-    if table[x].nunique() <= 13 and x != "sparsity":
+    line_columns, dashes = [colour], {}
+    if dash is not None and dash not in split and varying(table, [dash]):
+        line_columns.append(dash)
+        dashes = dict(zip(sorted(table[dash].unique(), reverse=True), cycle(DASHES)))
+    for panel, (_, panel_rows) in enumerate(tables):
+        for key, line in panel_rows.groupby(line_columns, sort=False):
+            name, style = ", ".join(map(str, key)), dashes.get(key[-1], "solid")
+            canvas.curve(panel, line.sort_values(x), x, name, palette[key[0]], style)
+    if table[x].nunique() <= 13 and x != "sparsity":  # Few layers or heads: a tick for each.
         canvas.figure.update_xaxes(dtick=1)
-    return canvas
-
-
-def dots(table: pd.DataFrame, title: str, by: str | None) -> go.Figure:
-    """Each condition's level on each task, with error bars."""
-    parts = list(panels(table, varying(table, [by, "model"])))
-    canvas = Canvas([name for name, _ in parts], "", title)
-    palette = colours(table["condition"])
-    for panel, (_, part) in enumerate(parts):
-        for condition, own in part.groupby("condition", sort=False):
-            trace = go.Scatter(
-                x=own["task"].map(text).tolist(),
-                y=own["value"].tolist(),
-                error_y=error_bars(own),
-                mode="markers",
-                marker={"color": palette[condition], "size": 9},
-                offsetgroup=text(condition),
-            )
-            canvas.add(panel, trace, str(condition))
-    canvas.figure.update_xaxes(type="category")
-    return canvas.figure.update_layout(scattermode="group", scattergap=0.5, showlegend=True)
+    return canvas.figure
 
 
 def head_map(
@@ -82,10 +91,10 @@ def head_map(
     signed: bool = True,
 ) -> go.Figure:
     """Layer × head. A signed map is centred on zero, and a dot marks a measured head among estimates."""
-    parts = list(panels(table, varying(table, [*by, "model"])))
-    canvas = Canvas([name for name, _ in parts], "Head", "Layer", share_y=False, height=420)
-    for panel, (_, part) in enumerate(parts):
-        grid = part.pivot(index="layer", columns="head", values=column)
+    tables = panels(table, varying(table, [*by, "model"]))
+    canvas = Canvas([name for name, _ in tables], "Head", "Layer", share_y=False, height=420)
+    for panel, (_, panel_rows) in enumerate(tables):
+        grid = panel_rows.pivot(index="layer", columns="head", values=column)
         trace = go.Heatmap(
             z=grid.to_numpy().tolist(),
             x=grid.columns.tolist(),
@@ -94,11 +103,11 @@ def head_map(
             hovertemplate="L%{y}H%{x}: %{z:.3g}<extra></extra>",
         )
         canvas.add(panel, trace)
-        if "estimated" in part and part["estimated"].any():
-            exact = part[~part["estimated"]]
+        if "estimated" in panel_rows and panel_rows["estimated"].any():
+            measured = panel_rows[~panel_rows["estimated"]]
             marks = go.Scatter(
-                x=exact["head"].tolist(),
-                y=exact["layer"].tolist(),
+                x=measured["head"].tolist(),
+                y=measured["layer"].tolist(),
                 mode="markers",
                 marker={"color": "white", "size": 6, "line_width": 1},
                 hoverinfo="skip",
@@ -111,12 +120,10 @@ def head_map(
         canvas.figure.update_yaxes(
             dtick=step, range=[-0.5, grid.index.max() + 0.5], showgrid=False, **canvas.at(panel)
         )
-    reach = float(table[column].abs().max()) or 1.0
-    scale = (
-        {"colorscale": "RdBu_r", "cmin": -reach, "cmax": reach, "cmid": 0}
-        if signed
-        else {"colorscale": "Blues"}
-    )
+    scale: dict[str, Any] = {"colorscale": "Blues"}
+    if signed:
+        largest = float(table[column].abs().max()) or 1.0
+        scale = {"colorscale": "RdBu_r", "cmin": -largest, "cmax": largest, "cmid": 0}
     bar = {"title": {"text": text(title), "side": "right"}}
     return canvas.figure.update_layout(
         coloraxis=scale | {"colorbar": bar},
@@ -134,33 +141,31 @@ def scatter(
     label: str,
     colour: str,
     by: Sequence[str | None] = (),
-    named: int = 0,
+    n_labelled: int = 0,
 ) -> go.Figure:
-    """Points against the diagonal. The `named` farthest from the origin carry their label."""
-    parts = list(panels(table, varying(table, [*by, "model"])))
-    canvas = Canvas([name for name, _ in parts], *titles, height=420)
+    """Points against the diagonal. The `n_labelled` farthest from the origin carry their label."""
+    tables = panels(table, varying(table, [*by, "model"]))
+    canvas = Canvas([name for name, _ in tables], *titles, height=420)
     palette = colours(table[colour])
-    for panel, (_, part) in enumerate(parts):
-        ends = [float(part[[x, y]].min().min()), float(part[[x, y]].max().max())]
-        canvas.add(
-            panel,
-            go.Scatter(
-                x=ends,
-                y=ends,
-                mode="lines",
-                line={"color": "#bbbbbb", "width": 1},
-                showlegend=False,
-                hoverinfo="skip",
-            ),
+    for panel, (_, panel_rows) in enumerate(tables):
+        ends = [float(panel_rows[[x, y]].min().min()), float(panel_rows[[x, y]].max().max())]
+        diagonal = go.Scatter(
+            x=ends,
+            y=ends,
+            mode="lines",
+            line={"color": "#bbbbbb", "width": 1},
+            showlegend=False,
+            hoverinfo="skip",
         )
-        farthest = (part[x] ** 2 + part[y] ** 2).nlargest(named).index
-        for name, own in part.groupby(colour, sort=False):
-            labels = own[label].map(text)
+        canvas.add(panel, diagonal)
+        farthest = (panel_rows[x] ** 2 + panel_rows[y] ** 2).nlargest(n_labelled).index
+        for name, points in panel_rows.groupby(colour, sort=False):
+            labels = points[label].map(text)
             trace = go.Scatter(
-                x=own[x].tolist(),
-                y=own[y].tolist(),
+                x=points[x].tolist(),
+                y=points[y].tolist(),
                 hovertext=labels.tolist(),
-                text=labels.where(own.index.isin(farthest), "").tolist(),
+                text=labels.where(points.index.isin(farthest), "").tolist(),
                 mode="markers+text",
                 textposition="top center",
                 textfont_size=11,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-Bounds = tuple[Any, Any]
+Bounds = tuple[Any, Any]  # The low and the high end: two numbers, or two arrays.
 Z = float(stats.norm.ppf(0.975))
 
 
@@ -19,7 +19,7 @@ def student(mean: Any, error: Any, n: Any) -> Bounds:
 
 
 def wilson(share: Any, n: Any) -> Bounds:
-    """Wilson's interval for a share, which stays honest at 0 and 1."""
+    """Wilson's interval for a share, which has a width even at 0 and 1."""
     centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
     half = Z * np.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
     return np.clip(centre - half, 0, share), np.clip(centre + half, share, 1)

@@ -4,41 +4,69 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import pandas as pd
+
 
 class Metric(NamedTuple):
+    """A quantity that a summary averages.
+
+    Attributes:
+        name: What the summary and `plot` call it.
+        column: The column of the rows that holds it.
+        title: Its axis title, with the unit.
+        share: Whether each row is a yes or a no. Shares have intervals of their own.
+        scale: Figures show the value times this.
+        floor: The least that it can be. No interval reaches below it.
+    """
+
+    name: str
     column: str
     title: str
-    share: bool = False  # A mean of yes-or-no values.
-    scale: float = 1  # Figures show value × scale.
+    share: bool = False
+    scale: float = 1
     floor: float = float("-inf")
 
+    def select(self, summary: pd.DataFrame) -> pd.DataFrame:
+        """This metric's rows of a summary, in the figure's unit."""
+        table = summary[summary["metric"] == self.name].copy()
+        if table.empty:
+            present = ", ".join(summary["metric"].unique())
+            raise ValueError(f"This result has no metric {self.name!r}. It has {present}.")
+        table[["value", "low", "high"]] *= self.scale
+        return table
 
-METRICS = {
-    "accuracy": Metric("correct", "Answer accuracy (%)", share=True, scale=100),
-    "top_k_accuracy": Metric("in_top_k", "Answer in the top k (%)", share=True, scale=100),
-    "prob": Metric("prob", "Answer probability (0–1)", floor=0),
-    "rank": Metric("rank", "Answer rank (1 = top token)", floor=1),
-    "logit_diff": Metric("logit_diff", "Logit difference (nats)"),
-    "delta_p": Metric("delta_p", "ΔP of the answer (percentage points)"),
-    "kl": Metric("kl", "KL from the clean model (nats)", floor=0),
-    "angle": Metric("angle", "Angle to the clean states (degrees)", floor=0),
-    "loss": Metric("loss", "Loss (nats)", floor=0),
-    "acc": Metric("correct", "Accuracy (%)", share=True, scale=100),
-    "acc_norm": Metric("correct_norm", "Length-normalised accuracy (%)", share=True, scale=100),
-    "perplexity": Metric("loss", "Perplexity (per token)"),
-    "idk_rate": Metric("abstained", "I-don't-know rate (%)", share=True, scale=100),
-    "probe_delta_p": Metric("probe_delta_p", "ΔP of the probe (percentage points)"),
-    "flip_rate": Metric("flipped", "Probe predictions flipped (%)", share=True, scale=100),
-    "log_popularity": Metric("log_popularity", "Popularity (log₁₀ page views)"),
-    "relative_change": Metric(
-        "relative_change", "Change in the top token's probability (% of clean)"
+
+_BUILT_IN = (
+    Metric("accuracy", "correct", "Answer accuracy (%)", share=True, scale=100),
+    Metric("top_k_accuracy", "in_top_k", "Answer in the top k (%)", share=True, scale=100),
+    Metric("prob", "prob", "Answer probability (0–1)", floor=0),
+    Metric("rank", "rank", "Answer rank (1 = top token)", floor=1),
+    Metric("logit_diff", "logit_diff", "Logit difference (nats)"),
+    Metric("delta_p", "delta_p", "ΔP of the answer (percentage points)"),
+    Metric("kl", "kl", "KL from the clean model (nats)", floor=0),
+    Metric("angle", "angle", "Angle to the clean states (degrees)", floor=0),
+    Metric("loss", "loss", "Loss (nats)", floor=0),
+    Metric("acc", "correct", "Accuracy (%)", share=True, scale=100),
+    Metric("acc_norm", "correct_norm", "Length-normalised accuracy (%)", share=True, scale=100),
+    Metric("perplexity", "loss", "Perplexity (per token)"),
+    Metric("idk_rate", "abstained", "I-don't-know rate (%)", share=True, scale=100),
+    Metric("probe_delta_p", "probe_delta_p", "ΔP of the probe (percentage points)"),
+    Metric("flip_rate", "flipped", "Probe predictions flipped (%)", share=True, scale=100),
+    Metric("log_popularity", "log_popularity", "Popularity (log₁₀ page views)"),
+    Metric(
+        "relative_change", "relative_change", "Change in the top token's probability (% of clean)"
     ),
-    "auroc": Metric("auroc", "AUROC (0.5 = chance)"),
-    "direct_effect": Metric("direct_effect", "Direct effect on the logit difference (nats)"),
-    "ablation_effect": Metric("ablation_effect", "Logit difference lost by ablation (nats)"),
-}
+    Metric("auroc", "auroc", "AUROC (0.5 = chance)"),
+    Metric("direct_effect", "direct_effect", "Direct effect on the logit difference (nats)"),
+    Metric("ablation_effect", "ablation_effect", "Logit difference lost by ablation (nats)"),
+)
+METRICS = {each.name: each for each in _BUILT_IN}
+
+
+def built_in(*names: str) -> tuple[Metric, ...]:
+    return tuple(METRICS[name] for name in names)
 
 
 def metric(name: str) -> Metric:
     """A built-in metric, or a plain mean under a user's own name."""
-    return METRICS.get(name, Metric(name, name))
+    return METRICS.get(name, Metric(name, name, name))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import html
+import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
+from markupsafe import Markup, escape
+from pandas.api.types import is_numeric_dtype
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -26,57 +30,50 @@ _LATEX = str.maketrans(
 )
 
 
-def literal(text: Any) -> str:
-    """HTML that shows this text. MathJax pairs no delimiters across elements."""
-    escaped = html.escape(str(text))
-    return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+def literal(value: Any) -> Markup:
+    """HTML that shows a value as text. What is already marked as HTML stays as it is."""
+    if isinstance(value, Markup):
+        return value
+    # MathJax would read text between two $ as a formula, but not if each has an element of its own.
+    return Markup(re.sub(r"[$\\]", r"<span>\g<0></span>", str(escape(value))))
 
 
 def cell(value: Any) -> str:
-    if isinstance(value, float):
-        return "" if value != value else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "" if value is None or value is pd.NA else str(value)
+    """A value as a table shows it: four digits of a number, and nothing for a missing one."""
+    if value is None or value is pd.NA:
+        return ""
+    if not isinstance(value, float):
+        return str(value)
+    if math.isnan(value):
+        return ""
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def as_html(table: pd.DataFrame, limit: int) -> str:
-    head = "".join(f"<th>{literal(column)}</th>" for column in table)
-    body = "".join(
-        "<tr>" + "".join(f"<td>{literal(cell(value))}</td>" for value in row) + "</tr>"
-        for row in table.head(limit).itertuples(index=False)
-    )
-    rest = (
-        f"<p><small>The first {limit} of {len(table)} rows.</small></p>"
-        if len(table) > limit
-        else ""
-    )
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest}"
+def as_html(table: pd.DataFrame) -> Markup:
+    def html_cell(value: Any) -> str:
+        # pandas strips and rewrites white space, which is part of a token. Entities it leaves alone.
+        fragile = r"^\s|\s$|\s(?=\s)|[\t\r\n]"
+        return re.sub(fragile, lambda space: f"&#{ord(space[0])};", str(literal(cell(value))))
+
+    cells = _as_text(table, html_cell)
+    return Markup(cells.to_html(index=False, escape=False, border=0, justify="left"))
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    def inert(value: Any) -> Any:
+    def without_formula(value: Any) -> Any:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return "'" + value if is_formula else value
 
-    return str(table.map(inert).to_csv(index=False))
+    return str(table.map(without_formula).to_csv(index=False))
 
 
 def as_latex(table: pd.DataFrame) -> str:
-    def line(values: Any) -> str:
-        return " & ".join(cell(value).translate(_LATEX) for value in values) + r" \\"
+    cells = _as_text(table, lambda value: cell(value).translate(_LATEX))
+    alignment = "".join("r" if is_numeric_dtype(dtype) else "l" for dtype in table.dtypes)
+    # By default pandas leaves out the end of a very long table.
+    with pd.option_context("styler.render.max_elements", cells.size + 1):
+        return str(cells.to_latex(index=False, escape=False, column_format=alignment))
 
-    columns = "".join(
-        "r" if pd.api.types.is_numeric_dtype(dtype) else "l" for dtype in table.dtypes
-    )
-    body = map(line, table.itertuples(index=False))
-    return "\n".join(
-        [
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            line(table),
-            r"\midrule",
-            *body,
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    )
+
+def _as_text(table: pd.DataFrame, show: Callable[[Any], str]) -> pd.DataFrame:
+    return table.astype(object).map(show).rename(columns=show)

@@ -1,10 +1,11 @@
-"""One look for every figure, and the strokes that they are made of."""
+"""One look for every figure: colours, panels, lines and bands."""
 
 from __future__ import annotations
 
 import html
+import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -59,12 +60,14 @@ def colours(names: Iterable[Any]) -> dict[Any, str]:
     """A name keeps its colour from figure to figure, unless another in this one has taken it."""
     distinct = sorted(set(names), key=str)
     chosen = {name: _FIXED[name] for name in distinct if name in _FIXED}
-    for name in (name for name in distinct if name not in _FIXED):
+    for name in distinct:
+        if name in _FIXED:
+            continue
+        # A name's first choice is one of the first seven colours, and depends on its text alone.
         first = zlib.crc32(str(name).encode()) % 7
-        options = PALETTE[first:] + PALETTE[:first]
-        chosen[name] = next(
-            (colour for colour in options if colour not in chosen.values()), options[0]
-        )
+        choices = PALETTE[first:] + PALETTE[:first]
+        unused = [colour for colour in choices if colour not in chosen.values()]
+        chosen[name] = (unused or choices)[0]
     return chosen
 
 
@@ -82,7 +85,7 @@ class Canvas:
         share_y: bool = True,
     ) -> None:
         self.columns = min(columns, len(titles))
-        rows = -(-len(titles) // self.columns)
+        rows = math.ceil(len(titles) / self.columns)
         self.figure = make_subplots(
             rows,
             self.columns,
@@ -101,18 +104,19 @@ class Canvas:
         self.figure.update_xaxes(title_text=text(x))
         self.figure.update_yaxes(showgrid=True, gridcolor="#eeeeee")
         self.figure.update_yaxes(title_text=text(y), col=1)
-        self._listed: set[str] = set()
+        self._legend_names: set[str] = set()
 
     def at(self, panel: int) -> dict[str, int]:
+        """A panel's place, as Plotly's `row` and `col` arguments."""
         return {"row": panel // self.columns + 1, "col": panel % self.columns + 1}
 
     def add(self, panel: int, trace: Any, name: str | None = None) -> None:
         """A name appears in the legend once, however many panels have it."""
         if name is not None:
             trace.update(
-                name=text(name), legendgroup=text(name), showlegend=name not in self._listed
+                name=text(name), legendgroup=text(name), showlegend=name not in self._legend_names
             )
-            self._listed.add(name)
+            self._legend_names.add(name)
         self.figure.add_trace(trace, **self.at(panel))
 
     def band(
@@ -124,19 +128,20 @@ class Canvas:
         colour: str,
         name: str,
         *,
-        listed: bool = False,
+        in_legend: bool = False,
     ) -> None:
         """Shade between two curves, leaving a gap wherever either is missing."""
         points = pd.DataFrame({"x": list(x), "low": list(low), "high": list(high)}, dtype=float)
         outline_x: list[Any] = []
         outline_y: list[Any] = []
-        for _, run in points.dropna().groupby(points.isna().any(axis=1).cumsum()):
-            if len(run) == 1 < len(points):  # A lone point's band would have no width.
+        gaps_so_far = points.isna().any(axis=1).cumsum()
+        for _, run in points.dropna().groupby(gaps_so_far):
+            if len(run) == 1 and len(points) > 1:  # A lone point's band would have no width.
                 half = points["x"].diff().min() / 5
                 run = pd.concat([run.assign(x=run["x"] + side) for side in (-half, half)])
             outline_x += [*run["x"], *run["x"][::-1], None]
             outline_y += [*run["high"], *run["low"][::-1], None]
-        fill = "rgba({}, {}, {}, {})".format(*hex_to_rgb(colour), 0.25 if listed else 0.12)
+        fill = "rgba({}, {}, {}, {})".format(*hex_to_rgb(colour), 0.25 if in_legend else 0.12)
         trace = go.Scatter(
             x=outline_x,
             y=outline_y,
@@ -148,7 +153,7 @@ class Canvas:
             showlegend=False,
             legendgroup=text(name),
         )
-        self.add(panel, trace, name if listed else None)
+        self.add(panel, trace, name if in_legend else None)
 
     def curve(
         self,
@@ -190,6 +195,7 @@ class Canvas:
         dash: str = "dot",
         colour: str = GREY,
     ) -> None:
+        """A horizontal line at `y`, between the two ends in `span`."""
         trace = go.Scatter(
             x=list(span), y=[y, y], mode="lines", line={"color": colour, "dash": dash, "width": 1.5}
         )
@@ -201,19 +207,24 @@ def error_bars(table: pd.DataFrame) -> dict[str, Any]:
     return {"array": above.tolist(), "arrayminus": below.tolist(), "thickness": 1, "width": 3}
 
 
-def panels(table: pd.DataFrame, by: Sequence[str]) -> Iterator[tuple[str, pd.DataFrame]]:
+def panels(table: pd.DataFrame, by: Sequence[str]) -> list[tuple[str, pd.DataFrame]]:
     """A title and the rows for each panel."""
     if not by:
-        yield "", table
-        return
-    for key, part in table.groupby(list(by), sort=False, dropna=False):
-        yield ", ".join(map(str, key)), part
+        return [("", table)]
+    grouped = table.groupby(list(by), sort=False, dropna=False)
+    return [(", ".join(map(str, key)), rows) for key, rows in grouped]
 
 
 def varying(table: pd.DataFrame, columns: Iterable[str | None]) -> list[str]:
     """Those of the columns that take more than one value."""
     return [
-        c
-        for c in dict.fromkeys(columns)
-        if c is not None and c in table and table[c].nunique(dropna=False) > 1
+        column
+        for column in dict.fromkeys(columns)
+        if column is not None and column in table and table[column].nunique(dropna=False) > 1
     ]
+
+
+def panel_columns(table: pd.DataFrame, by: Sequence[str | None]) -> list[str]:
+    """The first of `by` is the user's choice, and always makes panels. The others do if they vary."""
+    chosen = [column for column in by[:1] if column is not None]
+    return list(dict.fromkeys(chosen + varying(table, by)))

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from lens_probes.results.pathway_figures import SMALLEST_GROUP
+from lens_probes.results.summary import SMALLEST_GROUP
 
 Probabilities = Float[np.ndarray, "example layer"]
 

@@ -8,7 +8,7 @@ import pandas as pd
 from lens_probes.readouts.answers import normalise
 from lens_probes.readouts.probes.samples import label_doubts
 from lens_probes.results.intervals import auroc
-from lens_probes.results.pathway_figures import SMALLEST_GROUP
+from lens_probes.results.summary import SMALLEST_GROUP
 from lens_probes.studies.pathway.nulls import flips
 
 _SMALL = 20

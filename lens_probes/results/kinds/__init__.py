@@ -1,0 +1,47 @@
+"""One file for each kind of result. The file's name is the kind's, and it defines `KIND`."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+import pandas as pd
+
+from lens_probes.results.kind import Kind, Measured
+from lens_probes.results.summary import DELTA, LEVEL
+
+
+def names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
+def named(name: str) -> Kind:
+    if name not in names():
+        raise ValueError(
+            f"There is an unknown kind of result, {name!r}. This version knows "
+            f"{', '.join(names())}. Upgrade lens_probes."
+        )
+    kind: Kind = importlib.import_module(f"{__name__}.{name}").KIND
+    return kind
+
+
+def summarise(result: Measured) -> pd.DataFrame:
+    kind = named(result.kind)
+    groups = ["model", *kind.groups] if "model" in result.rows else list(kind.groups)
+    try:
+        table = kind.summarise(result, groups, kind.metrics)
+    except KeyError as error:
+        raise ValueError(
+            f"These are not the rows of a result of {result.kind}: a column is missing ({error})."
+        ) from error
+    return table.filter([*groups, "detector", *LEVEL, *DELTA])
+
+
+def headline(result: Measured) -> pd.DataFrame:
+    """The few rows of the summary to read first."""
+    return named(result.kind).headline(result, summarise(result))
+
+
+def findings(result: Measured) -> list[str]:
+    """What the summary of one model's result shows, in words."""
+    return named(result.kind).findings(result, summarise(result))

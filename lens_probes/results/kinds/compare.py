@@ -1,0 +1,141 @@
+"""Ablated heads against pruning, after Figure 6b of Zhou et al."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from lens_probes.results.kind import Kind, Measured, Plot
+from lens_probes.results.metrics import built_in
+from lens_probes.results.summary import (
+    average_if_any,
+    task_scores,
+)
+from lens_probes.results.theme import GREY, Canvas, colours, error_bars, panels, varying
+
+_OPERATIONS = {"scale": "Scaling Operation", "mean": "Mean Operation"}
+_SITES = {"q": "Undifferentiated Attention", "z": "Scaling Contribution"}
+_WHOLE_MODELS = {
+    "clean": "Intact model",
+    "wanda": "Wanda",
+    "sparsegpt": "SparseGPT",
+    "magnitude": "Magnitude",
+}
+
+
+def _draw(plot: Plot) -> go.Figure:
+    """A row of panels for each model and task, and a column for each operation."""
+    scores = plot.table() if plot.by == "task" else average_if_any(plot.table())
+    tables = panels(scores, varying(scores, ["model", "task"]))
+    titles = [
+        f"{title}: {operation}" if title else operation
+        for title, _ in tables
+        for operation in _OPERATIONS.values()
+    ]
+    y_title = f"Mean zero-shot score ({plot.view}, %)"
+    canvas = Canvas(titles, "Number of ablated heads", y_title, height=440)
+    palette = colours(scores["series"])
+    most_heads = int(scores["n_heads"].max())
+    n_whole_models = scores.loc[scores["operation"].isna(), "series"].nunique()
+    span = [0.6, most_heads + 0.5 + 0.15 * n_whole_models]
+    for row, (_, table) in enumerate(tables):
+        chance = _chance(plot.result.tables["chance"], table)
+        for column, operation in enumerate(_OPERATIONS):
+            panel = 2 * row + column
+            _draw_whole_models(canvas, panel, table[table["operation"].isna()], span, palette)
+            _draw_heads(canvas, panel, table[table["operation"] == operation], palette)
+            canvas.level(panel, 100 * chance, span, "Chance")
+    canvas.figure.update_xaxes(tickvals=list(range(1, most_heads + 1)), range=span)
+    return canvas.figure.update_layout(
+        legend={"orientation": "h", "y": -0.17 / len(tables), "yanchor": "top"},
+        height=canvas.figure.layout.height + 80,
+    )
+
+
+def _chance(chances: pd.DataFrame, table: pd.DataFrame) -> float:
+    """The accuracy of guessing on a panel's task, or on all tasks if it shows their average."""
+    if "model" in chances:
+        chances = chances[chances["model"].isin(table["model"])]
+    on_task = chances[chances["task"].isin(table["task"])]
+    return float((on_task if len(on_task) else chances)["chance"].mean())
+
+
+def _draw_whole_models(
+    canvas: Canvas, panel: int, table: pd.DataFrame, span: list[float], palette: Mapping[str, str]
+) -> None:
+    """A level line for the intact model and each pruned one, with its interval at the right end."""
+    for place, (series, score) in enumerate(table.groupby("series", sort=False)):
+        name, colour = _WHOLE_MODELS.get(str(series), str(series)), palette[str(series)]
+        dash = "dash" if series == "clean" else "solid"
+        canvas.level(panel, score["value"].iloc[0], span, name, dash, colour)
+        if series == "wanda":  # It often ties with SparseGPT, which is drawn over it.
+            canvas.figure.data[-1].line.width = 4
+        interval = go.Scatter(
+            x=[span[1] - 0.15 * (place + 1)],
+            y=score["value"].tolist(),
+            error_y=error_bars(score),
+            mode="markers",
+            marker={"color": colour, "symbol": "square"},
+        )
+        canvas.add(panel, interval, name)
+
+
+def _draw_heads(
+    canvas: Canvas, panel: int, table: pd.DataFrame, palette: Mapping[str, str]
+) -> None:
+    random = table[table["series"] == "random"].groupby("n_heads")["value"].agg(["min", "max"])
+    if len(random):
+        name = "Random heads (range of draws)"
+        canvas.band(panel, random.index, random["min"], random["max"], GREY, name, in_legend=True)
+    lines = table[table["series"] != "random"].groupby(["series", "site"], sort=False)
+    for place, ((series, site), line) in enumerate(lines):
+        name, dash = f"{series}: {_SITES[site]}", "solid" if site == "q" else "dot"
+        shift = (place - (len(lines) - 1) / 2) * min(0.07, 0.4 / len(lines))  # Keeps bars apart.
+        canvas.curve(panel, line, "n_heads", name, palette[series], dash, bars=True)
+        canvas.figure.data[-1].update(
+            x=(line["n_heads"] + shift).tolist(),
+            xhoverformat=".0f",
+            marker={"symbol": "circle" if site == "q" else "diamond-open", "size": 8},
+        )
+
+
+def _headline(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
+    """The accuracy of the whole models, and with the most heads ablated."""
+    table = average_if_any(summary[summary["metric"] == "acc"])
+    table = table[table["n_heads"].isin([0, table["n_heads"].max()])]
+    return table.drop(columns=["series", "operation", "site", "n_heads"])
+
+
+def _findings(result: Measured, summary: pd.DataFrame) -> list[str]:
+    table = average_if_any(summary[summary["metric"] == "acc"])
+    findings = [f"The intact model scores {100 * table['value'].iloc[0]:.1f} %."]
+    has_most_heads = table["n_heads"] == table.groupby("series")["n_heads"].transform("max")
+    edited = table[has_most_heads & ~table["series"].isin(["clean", "random"])]
+    for series, scores in edited.groupby("series", sort=False):
+        worst = scores.loc[scores["delta"].idxmin()]
+        if worst.n_heads:
+            cause = (
+                f"The most harmful way to ablate {worst.n_heads} heads of {series} "
+                f"({worst.operation} at {worst.site})"
+            )
+        else:
+            cause = f"Pruning by {series}"
+        findings.append(
+            f"{cause} changes that by {100 * worst.delta:+.1f} points "
+            f"({100 * worst.delta_low:+.1f} to {100 * worst.delta_high:+.1f})."
+        )
+    return findings
+
+
+KIND = Kind(
+    groups=("condition", "series", "operation", "site", "n_heads", "share_changed", "task"),
+    metrics=built_in("acc", "acc_norm"),
+    summarise=task_scores,
+    draw=_draw,
+    headline=_headline,
+    caption="Heads are ablated cumulatively; level lines are whole-model conditions.",
+    findings=_findings,
+    needs_tables=("chance",),
+)

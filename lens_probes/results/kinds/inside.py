@@ -1,0 +1,50 @@
+"""What pruning does inside a model: the lens, and each head before and after."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from lens_probes.results.charts import by_layer, head_map, scatter
+from lens_probes.results.kind import Plot
+from lens_probes.results.kinds.lens import KIND as LENS
+
+_HEAD_MAPS = {
+    "head_sparsity": "Share of the head's weights that are zero",
+    "output_change": "Change in the head's output (relative norm)",
+}
+
+
+def _draw(plot: Plot) -> go.Figure:
+    heads = plot.result.tables["heads"]
+    if plot.view in _HEAD_MAPS:
+        return head_map(heads, plot.view, _HEAD_MAPS[plot.view], ["condition"], signed=False)
+    if plot.view == "importance":
+        return _importance(heads, plot.result.meta["metric"])
+    return by_layer(plot)
+
+
+def _importance(heads: pd.DataFrame, metric_name: str) -> go.Figure:
+    labels = "L" + heads["layer"].astype(str) + "H" + heads["head"].astype(str)
+    return scatter(
+        heads.assign(label=labels),
+        "effect_dense",
+        "effect_pruned",
+        (f"Effect on {metric_name}, dense", f"Effect on {metric_name}, pruned"),
+        label="label",
+        colour="condition",
+        by=["condition"],
+        n_labelled=5,
+    )
+
+
+KIND = replace(
+    LENS,
+    draw=_draw,
+    views=lambda result: ["accuracy", "delta_p", "kl", *_HEAD_MAPS, "importance"],
+    caption="",
+    needs_meta=("metric",),
+    needs_tables=("heads",),
+)

@@ -18,6 +18,8 @@ LONG_TEXT_WORDS = 4
 _CONTEXT_NAMES = ("context", "passage", "instruction", "body", "input", "premise", "system")
 # A column with this share of its words in the prompt is another version of the prompt.
 _SAME_WORDS = 0.7
+# Comparing words is slow, so a large table is judged by an even sample of its rows.
+_ROWS_COMPARED = 2000
 # About what a reply holds at `generate`'s default of 32 tokens.
 LONG_ANSWER_CHARACTERS = 130
 
@@ -81,7 +83,8 @@ def answered_chats(examples: Sequence[Example], *, from_table: bool) -> Iterator
 def _unused_text(
     rows: Sequence[Row], roles: Roles, examples: Sequence[Example], unused: list[str]
 ) -> Iterator[str]:
-    texts = [name for name in unused if _is_missing_from_prompts(name, rows, examples)]
+    step = 1 + len(rows) // _ROWS_COMPARED
+    texts = [n for n in unused if _is_missing_from_prompts(n, rows[::step], examples[::step])]
     if texts:
         yield (
             f"The model is not fed the text in {texts}. To put it before the prompt, pass "

@@ -238,6 +238,14 @@ def test_a_note_above_the_header_is_not_the_header(load):
     assert [(example.prompt, *example.answers) for example in task] == [("Peru?", "Lima")]
 
 
+def test_a_better_header_below_the_first_gets_a_warning(load):
+    content = "input,opposite\nhot,cold\nquestion,answer\n"
+    with pytest.warns(UserWarning, match="taken from row 1, although row 3"):
+        load("csv", content)
+    task = load("csv", content, columns={"answers": "opposite"})
+    assert (len(task), task.warnings) == (2, ())
+
+
 def test_data_that_is_skipped_as_a_title_gets_a_warning(load):
     content = "word,opposite\nhot,cold\ninput,output\nwet,dry\n"
     with pytest.warns(UserWarning, match="above row 3 were skipped"):

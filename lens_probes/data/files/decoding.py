@@ -5,6 +5,7 @@ from __future__ import annotations
 import gzip
 import re
 import zlib
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from charset_normalizer import from_bytes
 from lens_probes.data import limits
 
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NON_ASCII_WORD = re.compile(r"[A-Za-z]{0,20}[^\0-\x7f]\w{0,20}")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or give it the ending .xlsx",
     b"\x1f\x8b": "compressed. Add the ending .gz",
@@ -77,10 +79,10 @@ def _decode(path: Path, data: bytes) -> Decoded:
         raise ValueError(f"{path} is neither Unicode nor cp1252. Name its encoding: encoding=...")
     if match.bom or b"\0" in data:
         return Decoded(str(match))
-    words = re.findall(r"[A-Za-z]{0,20}[^\0-\x7f]\w{0,20}", str(match))
+    words = [word[0] for word in islice(_NON_ASCII_WORD.finditer(str(match)), 3)]
     warning = (
         f"{path.name} is not valid Unicode, so it was read as {match.encoding}, which gives "
-        f"{words[:3]}. If that is garbled, name the encoding, such as encoding='mac_roman' or "
+        f"{words}. If that is garbled, name the encoding, such as encoding='mac_roman' or "
         f"'cp1251'. If it is right, pass encoding={match.encoding!r}."
     )
     return Decoded(str(match), (warning,))

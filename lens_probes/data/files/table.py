@@ -60,7 +60,7 @@ def column_names(rows: Iterable[Row]) -> list[str]:
 def find_header(grid: Grid, columns: Columns | None) -> tuple[int, int]:
     """The score (see `header_score`) and the index of the header among the early rows."""
     rows = [_filled(cells) for _, cells in grid[:HEADER_SEARCH_ROWS]]
-    scores = [header_score([c for c in cells if isinstance(c, str)], columns) for cells in rows]
+    scores = [_score(cells, columns) for cells in rows]
     if not any(scores):
         return 0, 0
     best = scores.index(max(scores))
@@ -92,15 +92,30 @@ def from_grid(origin: str, grid: Grid, columns: Columns | None, header: bool) ->
             "they are data, pass header=False and give positions from 0: columns={'prompt': 0, "
             "'answers': 1}."
         )
-    warnings = []
-    width = len(_filled(grid[start][1]))
-    if width > 1 and sum(len(_filled(cells)) >= width for _, cells in grid[:start]) > 1:
-        warnings.append(
-            f"The rows above {grid[start][0]} were skipped as a title, but look like data: "
+    doubts = tuple(_header_doubts(grid, start, columns))
+    return Table(origin, _named_rows(origin, grid[start:]), doubts)
+
+
+def _header_doubts(grid: Grid, start: int, columns: Columns | None) -> Iterator[str]:
+    """Warnings if the row at `start` may not be the header."""
+    where, header = grid[start][0], _filled(grid[start][1])
+    if len(header) > 1 and sum(len(_filled(cells)) >= len(header) for _, cells in grid[:start]) > 1:
+        yield (
+            f"The rows above {where} were skipped as a title, but look like data: "
             f"{_quote(grid[0])}. If that is the header, name its prompt column with "
             "columns={'prompt': ...}. If there is none, pass header=False."
         )
-    return Table(origin, _named_rows(origin, grid[start:]), tuple(warnings))
+    for row in grid[start + 1 : HEADER_SEARCH_ROWS]:
+        names_answer = any(normalise(str(cell)) in ("answer", "answers") for cell in row[1])
+        if names_answer and _score(row[1], columns) > _score(header, columns):
+            yield (
+                f"The header was taken from {where}, although {_quote(row)}. If that is the "
+                "header, remove the rows above it. Otherwise pass columns={'answers': ...}."
+            )
+
+
+def _score(cells: Sequence[Any], columns: Columns | None) -> int:
+    return header_score([cell for cell in cells if isinstance(cell, str)], columns)
 
 
 def _named_rows(origin: str, grid: Grid) -> list[Row]:

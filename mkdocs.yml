@@ -24,6 +24,7 @@ nav:
       - api.md
   - Figures:
       - fidelity.md
+      - intervals.md
       - speed.md
       - large-models.md
 markdown_extensions: [tables, fenced_code]

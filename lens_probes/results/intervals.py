@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Real
 from numpy.typing import ArrayLike
 from scipy import stats
 
 Bounds = tuple[Any, Any]  # The low and the high end: two numbers, or two arrays.
+Counts = Real[np.ndarray, "*case task"]
 Z = float(stats.norm.ppf(0.975))
 
 
@@ -23,6 +25,44 @@ def wilson(share: Any, n: Any) -> Bounds:
     centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
     half = Z * np.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
     return np.clip(centre - half, 0, share), np.clip(centre + half, share, 1)
+
+
+def average_share(hits: Counts, n: Counts) -> Bounds:
+    """The interval for the unweighted mean of several tasks' shares (after Price and Bonett 2004).
+
+    It is the normal interval, after z²/2 imagined hits and as many misses are added to the data.
+    """
+    added = Z**2 / 2 * _parts_of_variance(n)
+    size = n + 2 * added
+    share = (hits + added) / size
+    return _mean_of_tasks(hits / n, share, share * (1 - share) / size, lowest=0)
+
+
+def paired_shares(gained: Counts, lost: Counts, n: Counts) -> Bounds:
+    """The interval for the change in a share, averaged over tasks (Bonett and Price 2012 for one).
+
+    Of `n` examples, `gained` went from no to yes and `lost` from yes to no. It is the normal
+    interval, after one imagined example of each sort is added. So it has a width even if none flip.
+    """
+    added = _parts_of_variance(n)
+    size = n + 2 * added
+    up, down = (gained + added) / size, (lost + added) / size
+    variance = (up + down - (up - down) ** 2) / size
+    return _mean_of_tasks((gained - lost) / n, up - down, variance, lowest=-1)
+
+
+def _parts_of_variance(n: Counts) -> Float[np.ndarray, "*case task"]:
+    """How the imagined examples are shared out: a small task is the least certain, and gets most."""
+    return (1 / n) / (1 / n).sum(-1, keepdims=True)
+
+
+def _mean_of_tasks(
+    observed: np.ndarray, adjusted: np.ndarray, variance: np.ndarray, lowest: float
+) -> Bounds:
+    """The normal interval around the adjusted mean. It holds the observed mean, and stays in range."""
+    mean, centre = observed.mean(-1), adjusted.mean(-1)
+    half = Z * np.sqrt(variance.sum(-1)) / variance.shape[-1]
+    return np.clip(centre - half, lowest, mean), np.clip(centre + half, mean, 1)
 
 
 def auroc(

@@ -10,7 +10,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from lens_probes.results.intervals import auroc, student, wilson
+from lens_probes.results.intervals import (
+    Bounds,
+    auroc,
+    average_share,
+    paired_shares,
+    student,
+    wilson,
+)
 from lens_probes.results.kind import Measured
 from lens_probes.results.metrics import METRICS, Metric, metric
 
@@ -65,6 +72,7 @@ def means(
     """One metric's mean in each group, and its paired difference from each row's `clean` value."""
     frame = rows[list(groups)].assign(level=rows[metric.column].astype(float))
     frame["change"] = np.nan if clean is None else frame["level"] - clean.astype(float)
+    frame["gained"], frame["lost"] = frame["change"] > 0, frame["change"] < 0
     grouped = frame.dropna(subset="level").groupby(list(groups), sort=False, dropna=False)
     table = grouped.agg(
         value=("level", "mean"),
@@ -72,14 +80,19 @@ def means(
         error=("level", "sem"),
         delta=("change", "mean"),
         delta_error=("change", "sem"),
+        pairs=("change", "count"),
+        gained=("gained", "sum"),
+        lost=("lost", "sum"),
     ).reset_index()
-    if metric.share:
+    # A user's metric may have the name of a share without being one.
+    if metric.share and frame["level"].dropna().isin([0, 1]).all():
         low, high = wilson(table["value"], table["n"])
+        table["delta_low"], table["delta_high"] = _change_in_share(table)
     else:
         low, high = student(table["value"], table["error"], table["n"])
-    table["delta_low"], table["delta_high"] = student(
-        table["delta"], table["delta_error"], table["n"]
-    )
+        table["delta_low"], table["delta_high"] = student(
+            table["delta"], table["delta_error"], table["n"]
+        )
     floor = np.minimum(metric.floor, table["value"])  # Rounding can put a mean below the floor.
     return table.assign(metric=metric.name, low=np.maximum(low, floor), high=high)
 
@@ -98,7 +111,8 @@ def against_clean(
     present = [each for each in metrics if each.column in rows]
     if not present:
         raise KeyError(metrics[0].column)
-    return _stacked([means(rows, groups, each, clean[each.column]) for each in present])
+    table = _stacked([means(rows, groups, each, clean[each.column]) for each in present])
+    return _exact_for_clean(table)
 
 
 def with_average(table: pd.DataFrame, groups: Sequence[str]) -> pd.DataFrame:
@@ -106,26 +120,14 @@ def with_average(table: pd.DataFrame, groups: Sequence[str]) -> pd.DataFrame:
     if table["task"].nunique() < 2:
         return table
     keys = [*(column for column in groups if column != "task"), "metric"]
-    grouped = _on_every_task(table, keys).groupby(keys, sort=False, dropna=False)
-
-    def pooled(errors: pd.Series) -> float:
-        return float(np.sqrt((errors**2).sum(skipna=False)) / len(errors))
-
-    mean = grouped.agg(
-        value=("value", "mean"),
-        n=("n", "sum"),
-        low=("low", "mean"),
-        high=("high", "mean"),
-        error=("error", pooled),
-        delta=("delta", "mean"),
-        delta_error=("delta_error", pooled),
-    ).reset_index()
+    complete = _on_every_task(table, keys)
+    grouped = complete.groupby(keys, sort=False, dropna=False)
+    mean = grouped.agg(value=("value", "mean"), n=("n", "sum"), delta=("delta", "mean"))
     mean["delta"] = mean["delta"].round(14) + 0.0  # Gains and losses that cancel leave 1e-18.
-    low, high = student(mean["value"], mean["error"], mean["n"])
-    flat = mean["error"] == 0  # Every task is at 0 or 1, where only Wilson's bounds have a width.
-    low, high = low.mask(flat, mean["low"]), high.mask(flat, mean["high"])
-    mean["delta_low"], mean["delta_high"] = student(mean["delta"], mean["delta_error"], mean["n"])
-    mean = mean.assign(task="average", low=low.clip(lower=0), high=high.clip(upper=1))
+    # The groups' numbers follow the rows of `mean`, also where a key is missing.
+    bounds = [_average_bounds(tasks) for _, tasks in complete.groupby(grouped.ngroup())]
+    mean[["low", "high", "delta_low", "delta_high"]] = np.reshape(bounds, (-1, 4))
+    mean = _exact_for_clean(mean.reset_index().assign(task="average"))
     return pd.concat([table, mean], ignore_index=True)
 
 
@@ -157,6 +159,27 @@ def aurocs(rows: pd.DataFrame, groups: Sequence[str], detectors: Mapping[str, st
             scores = -group[column] if is_confidence else group[column]
             records.append((*key, name, "auroc", *auroc(group[labels], scores), len(group)))
     return pd.DataFrame(records, columns=[*groups, "detector", *LEVEL])
+
+
+def _change_in_share(table: pd.DataFrame) -> Bounds:
+    """The paired interval of each row of a table of counts, as a case with one task."""
+    pairs = table[["pairs"]].where(table[["pairs"]] > 0)
+    return paired_shares(table[["gained"]].to_numpy(), table[["lost"]].to_numpy(), pairs.to_numpy())
+
+
+def _average_bounds(tasks: pd.DataFrame) -> list[float]:
+    """The ends of the intervals for the average of some tasks: of its level, then of its change."""
+    n, pairs = tasks["n"].to_numpy(), tasks["pairs"].where(tasks["pairs"] > 0).to_numpy()
+    level = average_share(tasks["value"].to_numpy() * n, n)
+    change = paired_shares(tasks["gained"].to_numpy(), tasks["lost"].to_numpy(), pairs)
+    return [*level, *change]
+
+
+def _exact_for_clean(table: pd.DataFrame) -> pd.DataFrame:
+    """The clean run differs from itself by exactly 0: that is no estimate, and has no width."""
+    is_clean_share = (table["condition"] == "clean") & (table["delta_high"] > 0)
+    table.loc[is_clean_share, ["delta_low", "delta_high"]] = 0.0
+    return table
 
 
 def _on_every_task(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

@@ -65,10 +65,12 @@ def test_every_kind_works_without_torch():
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("kind", ["sweep", "compare"])
-def test_findings_follow_from_the_summary(kind):
-    result = lp.load_result(STORED / kind)
-    assert kinds.findings(result) == result.findings != []
+def test_findings_follow_from_the_summary():
+    sweep, comparison = (lp.load_result(STORED / kind) for kind in ("sweep", "compare"))
+    assert kinds.findings(sweep) == sweep.findings != []
+    # Two tasks of two examples, and no flips: ± 1.96 √(2 × 1/9) / 2. The release gave no width.
+    corrected = [text.replace("+0.0 to +0.0", "-46.2 to +46.2") for text in comparison.findings]
+    assert kinds.findings(comparison) == corrected != comparison.findings
 
 
 def test_pages_list_the_users_hooks_as_text(tmp_path):

@@ -27,7 +27,7 @@ def results(planted_model):
     return every_result.make(planted_model, AWKWARD)
 
 
-def test_intervals_are_scipys_and_differences_are_paired():
+def test_intervals_follow_their_formulas_and_differences_are_paired():
     rng = np.random.default_rng(0)
     clean = {task: rng.random(n) < 0.6 for task, n in (("a", 80), ("b", 30))}
     edited = {task: own & (rng.random(len(own)) < 0.8) for task, own in clean.items()}
@@ -46,14 +46,34 @@ def test_intervals_are_scipys_and_differences_are_paired():
         own[["low", "high"]].tolist(),
         stats.binomtest(edited["a"].sum(), 80).proportion_ci(method="wilson"),
     )
+    # Bonett and Price: the normal interval of the changes, with one gain and one loss added.
+    changes = np.append(edited["a"] * 1.0 - clean["a"], [1, -1])
     np.testing.assert_allclose(
         own[["delta_low", "delta_high"]].tolist(),
-        stats.ttest_rel(edited["a"] * 1.0, clean["a"] * 1.0).confidence_interval(),
+        stats.norm.interval(0.95, changes.mean(), stats.sem(changes, ddof=0)),
     )
     average = summary.loc["e", "average"]
     assert average["value"] == pytest.approx((edited["a"].mean() + edited["b"].mean()) / 2)
-    assert average["high"] - average["value"] == pytest.approx(
-        stats.t.ppf(0.975, 109) * np.hypot(*(stats.sem(v) for v in edited.values())) / 2
+    for bounds, observed, imagined, weight in (
+        (["low", "high"], edited, [0, 1], stats.norm.ppf(0.975) ** 2 / 2),
+        (["delta_low", "delta_high"], {t: edited[t] * 1.0 - clean[t] for t in clean}, [-1, 1], 1),
+    ):
+        centres, variances = [], []
+        for task, part in (("a", 30 / 110), ("b", 80 / 110)):
+            values = np.append(observed[task], imagined)
+            weights = np.append(np.ones(len(observed[task])), [weight * part] * 2)
+            centres.append(np.average(values, weights=weights))
+            variances.append(np.cov(values, aweights=weights, ddof=0) / weights.sum())
+        np.testing.assert_allclose(
+            average[bounds].tolist(),
+            stats.norm.interval(0.95, np.mean(centres), np.sqrt(sum(variances)) / 2),
+        )
+    assert (summary.loc["clean", ["delta", "delta_low", "delta_high"]] == 0).all(axis=None)
+    scores = rows.rename(columns={"correct": "prob"}).assign(layer=0, site="post")
+    means = lp.Result("lens", scores).summary().set_index(["condition", "task"])
+    np.testing.assert_allclose(
+        means.loc[("e", "a"), ["delta_low", "delta_high"]].tolist(),
+        stats.ttest_rel(edited["a"] * 1.0, clean["a"] * 1.0).confidence_interval(),
     )
     nothing = lp.Result("evaluate", rows.assign(correct=False)).summary()
     assert (nothing["high"] > 0.04).all()

@@ -94,12 +94,15 @@ def head_map(
     tables = panels(table, varying(table, [*by, "model"]))
     canvas = Canvas([name for name, _ in tables], "Head", "Layer", share_y=False, height=420)
     for panel, (_, panel_rows) in enumerate(tables):
-        grid = panel_rows.pivot(index="layer", columns="head", values=column)
+        grid = _head_grid(panel_rows, column)
+        if grid.isna().any(axis=None):  # On white, a blank cell would look like an effect of zero.
+            canvas.figure.update_layout(plot_bgcolor="#d9d9d9")
         trace = go.Heatmap(
             z=grid.to_numpy().tolist(),
             x=grid.columns.tolist(),
             y=grid.index.tolist(),
             coloraxis="coloraxis",
+            hoverongaps=False,
             hovertemplate="L%{y}H%{x}: %{z:.3g}<extra></extra>",
         )
         canvas.add(panel, trace)
@@ -130,6 +133,13 @@ def head_map(
         legend={"orientation": "h", "y": 1.0, "yanchor": "bottom", "x": 1, "xanchor": "right"},
         showlegend=True,
     )
+
+
+def _head_grid(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """A cell for every layer and head up to the last. Plotly would stretch cells over missing ones."""
+    grid = table.pivot(index="layer", columns="head", values=column)
+    layers, heads = (range(int(labels.max()) + 1) for labels in grid.axes)
+    return grid.reindex(index=layers, columns=heads)
 
 
 def scatter(

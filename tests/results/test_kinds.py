@@ -99,3 +99,26 @@ def test_a_table_keeps_white_space_and_long_text():
 def test_results_beside_a_mapping_are_combined_too():
     result = lp.load_result(STORED / "evaluate")
     assert set(lp.combine({"named": result}, result).rows["model"]) == {"named", "planted"}
+
+
+def sweep_of(effects, metric):
+    rows = [
+        (layer, head, False, "task", example, effect, 0.0)
+        for (layer, head), effect in effects.items()
+        for example in range(2)
+    ]
+    columns = ["layer", "head", "estimated", "task", "example", "value", "clean"]
+    return lp.Result("sweep", pd.DataFrame(rows, columns=columns), {"metric": metric})
+
+
+def test_heads_that_were_not_measured_are_blank():
+    effects = {(0, 1): 1.0, (3, 5): -2.0, (5, 10): 0.0}
+    (cells,) = sweep_of(effects, "logit_diff").plot().data
+    assert (cells.y, cells.x) == (tuple(range(6)), tuple(range(11)))
+    assert pd.DataFrame(cells.z).stack().dropna().to_dict() == effects
+
+
+@pytest.mark.parametrize("name", ["angle", "accuracy"])
+def test_a_users_metric_with_a_built_in_name_is_a_plain_mean(name):
+    named, plain = (sweep_of({(0, 0): 2.5}, metric).summary() for metric in (name, "mine"))
+    pd.testing.assert_frame_equal(named.drop(columns="metric"), plain.drop(columns="metric"))

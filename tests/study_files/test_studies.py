@@ -1,0 +1,79 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lens_probes as lp
+from lens_probes.study_files.reading import read_study
+from tests import tiny
+
+STUDIES = Path(__file__).parents[2] / "studies"
+STUDY = """
+models = ["{0}", {{ name = "{1}", label = "second" }}]
+[tasks]
+facts = {{ source = "capitals", limit = 6 }}
+[interventions]
+mean = {{ kind = "mean_heads", heads = ["0.1"], reference = "facts" }}
+wanda = {{ kind = "prune", method = "wanda", calibration = "text.txt", length = 16 }}
+[analyses.lens]
+kind = "logit_lens"
+examples = "facts"
+interventions = ["mean", "wanda"]
+[analyses.heads]
+kind = "sweep_heads"
+examples = "facts"
+ablate = {{ kind = "scale_heads", site = "q" }}
+"""
+
+
+def test_a_study_equals_the_same_calls_in_python(run, folder_of, load):
+    Path("in").mkdir()
+    Path("in/text.txt").write_text(tiny.TEXT)
+    Path("in/s.toml").write_text(STUDY.format(folder_of("gpt2"), folder_of("llama")))
+    assert "Estimate:" in run("run in/s.toml --dry-run")[1] and not Path("out").exists()
+    assert run("run in/s.toml")[0] == 0
+    model, facts = load("llama"), lp.load_task("capitals", limit=6)
+    edits = {
+        "mean": lp.mean_heads("0.1", reference=facts),
+        "wanda": lp.prune(model, "wanda", calibration="in/text.txt", length=16),
+    }
+    result = lp.load_result("out/s/lens")
+    assert result.rows.query("model == 'second'")["prob"].tolist() == pytest.approx(
+        lp.logit_lens(model, facts, edits).rows["prob"].tolist(), rel=1e-4
+    )
+    assert len(result.plot().layout.annotations) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("[tasks]", "[task]", "task is not known. Did you mean 'tasks'"),
+        ("limit = 6", "limt = 6", "tasks.facts.limt is not known. Did you mean 'limit'"),
+        ("limit = 6", 'limit = "six"', "tasks.facts.limit = 'six'"),
+        ('"logit_lens"', '"logitlens"', "analyses.lens.kind.*'logit_lens'"),
+        ('"mean", "wanda"', '"mean", "wnda"', "analyses.lens.interventions.*'wanda'"),
+        ('site = "q"', 'site = "k"', "analyses.heads.ablate.site = 'k'"),
+        (', reference = "facts"', "", "interventions.mean.reference is missing"),
+        ("models =", "format = 2\nmodels =", "Upgrade"),
+        ("[tasks]", "[tasks", "line 3"),
+    ],
+)
+def test_a_mistake_in_a_study_file_names_the_key(tmp_path, old, new, words):
+    (tmp_path / "s.toml").write_text(STUDY.format("a", "b").replace(old, new))
+    with pytest.raises(ValueError, match=words):
+        read_study(tmp_path / "s.toml")
+
+
+def test_the_shipped_studies_are_valid():
+    assert [len(read_study(path)["analyses"]) for path in STUDIES.glob("*.toml")] == [1] * 5
+
+
+def test_the_comparison_study_runs_on_harmless_prompts(run, data, folder_of):
+    shutil.copy(STUDIES / "ablation_against_pruning.toml", "s.toml")
+    assert "prompts_1.txt" in run(f"run s.toml --model {folder_of('llama')}")[2]
+    for number in (1, 2):
+        Path(f"prompts_{number}.txt").write_text(
+            f"Name {number} fruits.\nHow do bees fly?\nWrite a poem.\n"
+        )
+    assert run(f"run s.toml --model {folder_of('llama')} --limit 3")[0] == 0
+    assert lp.load_result("out/s/comparison").rows["series"].nunique() == 6

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 
 class Head(NamedTuple):
-    """An attention head. Both indices start at 0; with grouped queries, `head` is a query head."""
+    """An attention head. Both indices start at 0; with grouped queries, `head` is a query head.
+
+    Wherever heads are wanted, `(9, 6)`, `"9.6"` and `"L9H6"` serve too.
+
+    >>> str(lp.Head(layer=9, head=6))
+    'L9H6'
+    """
 
     layer: int
     head: int
@@ -28,7 +34,7 @@ def as_head(value: Any) -> Head:
         match = re.fullmatch(r"(\d+)\.(\d+)|L(\d+)H(\d+)", value.strip(), re.IGNORECASE)
         if not match:
             raise ValueError(f"{value!r} is not a head. Write '9.6', 'L9H6' or (9, 6).")
-        return Head(*(int(part) for part in match.groups() if part is not None))
+        return Head(*(int(digits) for digits in match.groups() if digits is not None))
     if isinstance(value, float):
         raise TypeError(f"A float cannot name a head (10.10 is 10.1). Write '{value}' or a pair.")
     if not _is_pair(value):
@@ -40,6 +46,11 @@ def as_head(value: Any) -> Head:
 
 def as_heads(values: Any) -> tuple[Head, ...]:
     """Read one head or several, in order and without repeats."""
+    if hasattr(values, "blocks"):
+        raise TypeError(
+            "An intervention takes no model: it is a value that you pass to a readout, as in "
+            "lp.logit_lens(model, examples, {'no 4.3': lp.scale_heads('4.3')})."
+        )
     single = isinstance(values, str) or not isinstance(values, Iterable)
     if single or (isinstance(values, tuple) and _is_pair(values)):
         values = [values]
@@ -49,9 +60,17 @@ def as_heads(values: Any) -> tuple[Head, ...]:
     return heads
 
 
+def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
+    """The head indices in each layer, all in ascending order."""
+    grouped: dict[int, list[int]] = {}
+    for layer, head in sorted(heads):
+        grouped.setdefault(layer, []).append(head)
+    return grouped
+
+
 def _is_pair(value: Any) -> bool:
     return (
         isinstance(value, tuple | list)
         and len(value) == 2
-        and all(isinstance(part, Integral) and not isinstance(part, bool) for part in value)
+        and all(isinstance(index, Integral) and not isinstance(index, bool) for index in value)
     )

@@ -63,7 +63,7 @@ def sparsegpt(weight, hessian, sparsity):
 
 
 def blocks_of(model):
-    count = model.config.num_hidden_layers
+    count = model.config.get_text_config().num_hidden_layers
     return next(
         m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count
     )

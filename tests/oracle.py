@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from tests.literal_pruning import blocks_of
 
-OUTPUTS = ("attn.c_proj", "attention.dense", "out_proj", "o_proj")
-NORMS = ("ln_f", "final_layer_norm", "norm")
+OUTPUTS = ("attn.c_proj", "attention.dense", "self_attn.dense", "out_proj", "o_proj")
+NORMS = ("ln_f", "final_layer_norm", "final_layernorm", "norm")
 
 
 def encode(hf, text):
@@ -30,8 +30,9 @@ def log_probs(hf, ids):
 @torch.no_grad()
 def decode(hf, resid):
     base = getattr(hf.base_model, "decoder", hf.base_model)
+    base = getattr(base, "language_model", base)
     norm = next(getattr(base, name) for name in NORMS if hasattr(base, name))
-    logits = hf.get_output_embeddings()(norm(resid))
+    logits = hf.get_output_embeddings()(norm(resid)) / getattr(hf.config, "logits_scaling", 1)
     cap = getattr(hf.config, "final_logit_softcapping", None)
     return (cap * torch.tanh(logits / cap) if cap else logits).log_softmax(-1)
 
@@ -55,14 +56,14 @@ def editing_z(hf, layer, change):
 
     def before(module, args):
         z = args[0].clone()
-        change(z[0].unflatten(-1, (hf.config.num_attention_heads, -1)))
+        change(z[0].unflatten(-1, (hf.config.get_text_config().num_attention_heads, -1)))
         return (z,)
 
     return part(hf, layer, OUTPUTS).register_forward_pre_hook(before)
 
 
 def editing_q(hf, layer, change, after_norm=False):
-    heads = hf.config.num_attention_heads
+    heads = hf.config.get_text_config().num_attention_heads
     norm = part(hf, layer, ("q_norm",)) if after_norm else None
     module = norm or part(hf, layer, ("q_proj", "c_attn", "query_key_value", "qkv_proj"))
 
@@ -77,7 +78,7 @@ def editing_q(hf, layer, change, after_norm=False):
         elif hf.config.model_type in ("gpt_neox", "bloom"):
             change(output[0].unflatten(-1, (heads, 3, -1))[:, :, 0])
         else:
-            fused = hf.config.model_type in ("gpt2", "phi3")
+            fused = hf.config.model_type in ("gpt2", "phi3", "falcon")
             change(
                 output[0, :, : hf.config.hidden_size if fused else None].unflatten(-1, (heads, -1))
             )

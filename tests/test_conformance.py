@@ -14,6 +14,7 @@ import torch
 import lens_probes as lp
 from lens_probes.engine.runner import Runner
 from tests import literal_pruning, oracle, tiny
+from tests.conftest import BACKENDS
 
 FEATURES = {
     "lens": ["lens"],
@@ -27,35 +28,65 @@ FEATURES = {
     "generation": ["generation"],
     "fast = plain": ["fast"],
 }
-NOT_HOOKED = ("gemma2", "gemma3_text", "olmo2")
+NOT_HOOKED = (
+    *("gemma2", "gemma3_text", "olmo2", "qwen3_moe", "qwen3_5_text", "deepseek_v2", "falcon"),
+    *("phi", "gpt_neo", "granite", "gemma3"),
+)
 REFUSED = {  # (architecture, model class or None for both, feature): words of the error.
     ("gpt_neox", None, "mid lens"): "side by side",
     ("gptj", None, "mid lens"): "side by side",
+    ("falcon", None, "mid lens"): "side by side",
+    ("phi", None, "mid lens"): "side by side",
     ("olmo2", None, "other edits at q"): "all heads together",
-    ("mixtral", None, "pruning"): "experts",
+    ("qwen3_5_text", None, "other edits at q"): "queries have the shape",
+    ("deepseek_v2", None, "other edits at q"): "queries have the shape",
+    ("deepseek_v2", None, "scale at q"): "only a part of the query",
+    ("mixtral", None, "pruning"): r"pruned: .*experts",
+    ("gpt_oss", None, "pruning"): r"pruned: .*experts",
+    ("qwen3_moe", None, "pruning"): r"pruned: .*experts",
+    ("deepseek_v2", None, "pruning"): r"pruned: .*attn\.kv_b_proj",
+    ("qwen3_5_text", None, "pruning"): r"pruned: .*attn\.in_proj_qkv",
 }
-NAMES = dict(
-    zip(
-        tiny.ARCHITECTURES,
-        [
-            "GPT-2",
-            "GPT-NeoX",
-            "GPT-J",
-            "OPT",
-            "BLOOM",
-            "Llama",
-            "Mistral",
-            "Qwen2",
-            "Qwen3",
-            "Gemma 2",
-            "Gemma 3",
-            "Phi-3",
-            "OLMo 2",
-            "Mixtral",
-        ],
-        strict=True,
-    )
-)
+# Where a shortcut fails its check, and the plain way is taken.
+NO_FAST_PATH = ("qwen3_5_text", "deepseek_v2")
+NO_CACHE = ("qwen3_5_text",)
+NAMES = {
+    "gpt2": "GPT-2",
+    "gpt_neox": "GPT-NeoX",
+    "gptj": "GPT-J",
+    "opt": "OPT",
+    "bloom": "BLOOM",
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "gemma2": "Gemma 2",
+    "gemma3_text": "Gemma 3",
+    "phi3": "Phi-3",
+    "olmo2": "OLMo 2",
+    "mixtral": "Mixtral",
+    "gpt_oss": "gpt-oss",
+    "qwen3_moe": "Qwen3 MoE",
+    "qwen3_5_text": "Qwen3.5",
+    "deepseek_v2": "DeepSeek-V2",
+    "falcon": "Falcon",
+    "phi": "Phi",
+    "gpt_neo": "GPT-Neo",
+    "granite": "Granite",
+    "gemma3": "Gemma 3, multimodal",
+}
+
+
+def attention_layers(hf):
+    config = hf.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["full"] * config.num_hidden_layers
+    return [layer for layer, kind in enumerate(kinds) if kind != "linear_attention"]
+
+
+def nothing_added(module, args, output):
+    if len(args) > 1:  # BLOOM's MLP adds the residual stream itself.
+        return args[1]
+    return (0 * output[0], *output[1:]) if isinstance(output, tuple) else 0 * output
 
 
 def refusal(architecture, backend, feature):
@@ -80,14 +111,10 @@ def check_lens(model, hf, examples, site):
         target = oracle.encode(hf, f"{example.prompt} {example.answers[0]}")[len(ids)]
         with contextlib.ExitStack() as stack:
             expected = []
-            for layer in range(tiny.LAYERS):
+            for layer in range(len(literal_pruning.blocks_of(hf))):
                 if site == "mid":  # A block whose MLP adds nothing ends at its middle.
                     last = oracle.part(hf, layer, ("mlp", "fc2"))
-                    stack.enter_context(
-                        last.register_forward_hook(
-                            lambda m, a, out: a[1] if len(a) > 1 else 0 * out
-                        )
-                    )
+                    stack.enter_context(last.register_forward_hook(nothing_added))
                 expected.append(oracle.decode(hf, oracle.residuals(hf, ids)[layer, -1]))
                 stack.close()
         own, expected = rows[rows["example"] == index], torch.stack(expected)
@@ -96,11 +123,9 @@ def check_lens(model, hf, examples, site):
 
 
 def check_head_edit(model, hf, examples, kind, site):
-    heads, donor = (
-        [(1, 0), (1, 3)],
-        "When John and Mary went to the shop , John gave a drink to Mary",
-    )
-    reference = oracle.activations(hf, 1, site, oracle.encode(hf, donor))
+    layer = attention_layers(hf)[:2][-1]
+    heads = [(layer, 0), (layer, 3)]
+    donor = "When John and Mary went to the shop , John gave a drink to Mary"
     where = {"site": site, "positions": [1, 2, "last"]}
     edit = {
         "scale": lambda: lp.scale_heads(heads, 0.25, **where),
@@ -109,6 +134,7 @@ def check_head_edit(model, hf, examples, kind, site):
         "resample": lambda: lp.resample_heads(heads, reference=[donor], **where),
     }[kind]()
     found, expected = scores(model, examples, edit), []
+    reference = oracle.activations(hf, layer, site, oracle.encode(hf, donor))
     for example in examples:
 
         def change(x, last=len(oracle.encode(hf, example.prompt)) - 1):  # noqa: B008
@@ -124,24 +150,27 @@ def check_head_edit(model, hf, examples, kind, site):
                     }[kind]
 
         with (
-            oracle.editing_z(hf, 1, change)
+            oracle.editing_z(hf, layer, change)
             if site == "z"
-            else oracle.editing_q(hf, 1, change, after_norm=kind == "scale")
+            else oracle.editing_q(hf, layer, change, after_norm=kind == "scale")
         ):
             expected += oracle.choice_scores(hf, example)
     np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
 def check_knockout(model, hf, examples):
-    found = scores(model, examples, lp.knockout([1, 2], layers=[0, 2]))
-    with oracle.blocking(hf, [1, 2], [0, 2]):
+    layers = attention_layers(hf)[::2]
+    found = scores(model, examples, lp.knockout([1, 2], layers=layers))
+    with oracle.blocking(hf, [1, 2], layers):
         np.testing.assert_allclose(
             found, [s for e in examples for s in oracle.choice_scores(hf, e)], atol=2e-4
         )
 
 
 def check_after_softmax(model, hf, examples, monkeypatch):
-    found = scores(model, examples, lp.knockout([1, 2], when="after_softmax"))
+    found = scores(
+        model, examples, lp.knockout([1, 2], layers=attention_layers(hf), when="after_softmax")
+    )
     softmax = torch.nn.functional.softmax
 
     def zeroing(x, *args, **kwargs):
@@ -165,19 +194,20 @@ def check_pruning(model, hf, examples, tokens, method):
 
 
 def check_generation(model, hf, examples):
-    assert Runner(model).checks.caches()
+    assert bool(Runner(model).checks.caches()) == (hf.config.model_type not in NO_CACHE)
+    layers = attention_layers(hf)
     rows = lp.generate(
-        model, examples, {"blocked": lp.knockout([2])}, max_new_tokens=6, bos=False
+        model, examples, {"blocked": lp.knockout([2], layers=layers)}, max_new_tokens=6, bos=False
     ).rows
     prompts = [oracle.encode(hf, example.prompt) for example in examples]
     expected = [oracle.greedy(hf, ids, 6) for ids in prompts]
-    with oracle.blocking(hf, [2]):
+    with oracle.blocking(hf, [2], layers):
         expected += [oracle.greedy(hf, ids, 6) for ids in prompts]
     assert rows["token_ids"].tolist() == expected
 
 
-def check_fast(model, examples):
-    assert Runner(model).checks.fast()
+def check_fast(model, hf, examples):
+    assert bool(Runner(model).checks.fast()) == (hf.config.model_type not in NO_FAST_PATH)
     fast, plain = (
         lp.sweep_heads(model, examples, metric="loss", fast=own).rows["value"]
         for own in (True, False)
@@ -186,7 +216,9 @@ def check_fast(model, examples):
     np.testing.assert_allclose(fast, plain, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:The intact model", "ignore:.*no reference prompt")
+@pytest.mark.filterwarnings(
+    "ignore:The intact model", "ignore:.*no reference prompt", "ignore:The fast path fails"
+)
 @pytest.mark.parametrize(
     ("feature", "case"), [(feature, case) for feature, cases in FEATURES.items() for case in cases]
 )
@@ -194,6 +226,10 @@ def check_fast(model, examples):
 def test_cell(architecture, backend, feature, case, load, folder_of, examples, tokens, monkeypatch):
     if backend == "hooked" and architecture in NOT_HOOKED:
         with pytest.raises(ValueError, match="backend='bridge'"):
+            load(architecture, backend)
+        return
+    if architecture == "qwen3_5_text" and "hooked" in BACKENDS:
+        with pytest.raises(ValueError, match=r"TransformerLens 3\.9.* cannot run"):
             load(architecture, backend)
         return
     model, hf, examples = (
@@ -212,7 +248,7 @@ def test_cell(architecture, backend, feature, case, load, folder_of, examples, t
         elif case == "after_softmax":
             check_after_softmax(model, hf, examples, monkeypatch)
         elif case == "fast":
-            check_fast(model, examples)
+            check_fast(model, hf, examples)
         else:
             {"knockout": check_knockout, "generation": check_generation}[case](model, hf, examples)
 
@@ -226,6 +262,8 @@ def support_table():
             or "refused"
             for feature in FEATURES
         ]
+        if architecture in NO_FAST_PATH:
+            cells[-1] = "plain"
         lines.append(f"| {name} | " + " | ".join(cells) + " |")
     return "\n".join(lines)
 

@@ -1,5 +1,7 @@
 """Tiny random checkpoints of many architectures, with norm gains and biases that matter."""
 
+from importlib.metadata import version
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -20,6 +22,8 @@ _PLAIN = dict(_SIZE, intermediate_size=48, max_position_embeddings=CONTEXT)
 _GQA = dict(_PLAIN, num_key_value_heads=2)
 _GPT = dict(n_embd=32, n_layer=LAYERS, n_head=HEADS, n_positions=CONTEXT)
 _MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+_EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=16)
+_IDS = dict(vocab_size=VOCAB, bos_token_id=0, eos_token_id=1, pad_token_id=1)
 ARCHITECTURES = {
     "gpt2": dict(_GPT, n_ctx=CONTEXT),
     "gpt_neox": _PLAIN,
@@ -35,7 +39,100 @@ ARCHITECTURES = {
     "phi3": _GQA,
     "olmo2": _GQA,
     "mixtral": dict(_GQA, num_local_experts=3, num_experts_per_tok=2),
+    "gpt_oss": dict(
+        _GQA,
+        head_dim=16,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        sliding_window=6,
+        max_position_embeddings=131072,
+    ),
+    "qwen3_moe": dict(_GQA, **_EXPERTS, head_dim=16, num_experts=4),
+    "qwen3_5_text": dict(
+        _GQA,
+        num_hidden_layers=4,
+        head_dim=32,
+        linear_key_head_dim=8,
+        linear_value_head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        layer_types=["linear_attention"] * 3 + ["full_attention"],
+        rope_parameters=dict(
+            rope_type="default",
+            rope_theta=10000.0,
+            partial_rotary_factor=0.25,
+            mrope_section=[2, 1, 1],
+            mrope_interleaved=True,
+        ),
+    ),
+    "deepseek_v2": dict(
+        _PLAIN,
+        **_EXPERTS,
+        num_key_value_heads=4,
+        q_lora_rank=None,
+        kv_lora_rank=16,
+        qk_nope_head_dim=8,
+        qk_rope_head_dim=4,
+        v_head_dim=8,
+        n_routed_experts=4,
+        n_shared_experts=1,
+        first_k_dense_replace=1,
+        n_group=1,
+        topk_group=1,
+    ),
+    "falcon": dict(
+        _SIZE,
+        max_position_embeddings=CONTEXT,
+        multi_query=True,
+        parallel_attn=True,
+        bias=False,
+        new_decoder_architecture=False,
+    ),
+    "phi": dict(_PLAIN, partial_rotary_factor=0.5),
+    "gpt_neo": dict(
+        hidden_size=32,
+        intermediate_size=48,
+        max_position_embeddings=CONTEXT,
+        num_layers=4,
+        num_heads=HEADS,
+        attention_types=[[["global", "local"], 2]],
+        window_size=6,
+    ),
+    "granite": dict(
+        _GQA,
+        residual_multiplier=0.22,
+        embedding_multiplier=12.0,
+        attention_multiplier=0.125,
+        logits_scaling=8.0,
+    ),
+    "gemma3": dict(
+        mm_tokens_per_image=4,
+        image_token_index=383,
+        boi_token_index=381,
+        eoi_token_index=382,
+        text_config=dict(_GQA, **_IDS, head_dim=8, sliding_window=6, layer_types=_MIXED),
+        vision_config=dict(
+            hidden_size=16,
+            intermediate_size=16,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            image_size=28,
+            patch_size=7,
+        ),
+    ),
 }
+# An attention-only model of TransformerLens's own, as teachers build them.
+TOY = dict(
+    n_layers=2,
+    n_heads=HEADS,
+    d_model=32,
+    d_head=8,
+    n_ctx=64,
+    d_vocab=VOCAB,
+    attn_only=True,
+    normalization_type="LN",
+    initializer_range=0.3,
+)
 
 
 def tokenizer():
@@ -56,8 +153,7 @@ def tokenizer():
 
 
 def build(architecture, folder, seed=0, **overrides):
-    ids = dict(vocab_size=VOCAB, bos_token_id=0, eos_token_id=1, pad_token_id=1)
-    options = ids | ARCHITECTURES.get(architecture, _PLAIN) | overrides
+    options = _IDS | ARCHITECTURES.get(architecture, _PLAIN) | overrides
     config = transformers.AutoConfig.for_model(architecture, **options)
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
@@ -70,6 +166,19 @@ def build(architecture, folder, seed=0, **overrides):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def toy(folder):
+    """In whichever class this TransformerLens builds its own models. `folder` has a tokenizer."""
+    import transformer_lens
+    from transformer_lens.model_bridge import TransformerBridge
+
+    vocabulary = transformers.AutoTokenizer.from_pretrained(folder)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        if version("transformer-lens").startswith("3."):
+            return transformer_lens.HookedTransformer(TOY | {"device": "cpu"}, vocabulary)
+        return TransformerBridge.boot_native(dict(TOY), tokenizer=vocabulary, device="cpu")
 
 
 def plain(folder):

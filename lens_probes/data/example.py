@@ -47,6 +47,7 @@ class Task(Sequence[Example]):
         self.roles = dict(roles or {})
         self.warnings = tuple(warnings)
         self._examples = tuple(examples)
+        self._numbers: Sequence[int] = range(len(self._examples))  # See `derived`.
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -116,3 +117,19 @@ class Task(Sequence[Example]):
             bos = bool(model.cfg.default_prepend_bos)
         encoder = Encoder(model.tokenizer, bos=bos, chat_options=chat_options)
         return Preview(preview_tokens(encoder, self[:limit]), self.warnings)
+
+
+def derived(
+    task: Task, examples: Iterable[Example] | None = None, indices: Iterable[int] | None = None
+) -> Task:
+    """A study's own version of a task, in which errors and hooks still use the user's numbering.
+
+    Args:
+        examples: What stands in place of each chosen example. The example itself unless given.
+        indices: Which examples to keep. All unless given.
+    """
+    kept = list(range(len(task)) if indices is None else indices)
+    chosen = [task[index] for index in kept] if examples is None else examples
+    version = Task(task.name, chosen, roles=task.roles, warnings=task.warnings)
+    version._numbers = [task._numbers[index] for index in kept]
+    return version

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from lens_probes.data.chat import ChatOptions, effective_options, template_arguments
+from lens_probes.data.labels import Label
 from lens_probes.data.prompt import Example, Messages, Range
 
 
@@ -16,6 +17,7 @@ class NamedExamples(Protocol):
     """What the encoder needs of a `Task`."""
 
     name: str
+    _numbers: Sequence[int]
 
     def __iter__(self) -> Iterator[Example]: ...
 
@@ -83,7 +85,9 @@ class Item:
 def labelled(tasks: Sequence[NamedExamples]) -> list[tuple[Example, str]]:
     """All examples, each with the words by which an error names it."""
     return [
-        (example, f"example {i} of {task.name}") for task in tasks for i, example in enumerate(task)
+        (example, Label.of(task.name, number))
+        for task in tasks
+        for number, example in zip(task._numbers, task, strict=True)
     ]
 
 

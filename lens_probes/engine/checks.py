@@ -1,9 +1,13 @@
-"""Try each shortcut on a few tokens before trusting it on a model. A hook that fires proves nothing."""
+"""Try each feature on a few tokens of real text before trusting it on a model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,139 +15,247 @@ from torch import Tensor
 
 from lens_probes.data.tokens import Item
 from lens_probes.engine.batches import Batch
-from lens_probes.engine.passes import capture, plain_passes
+from lens_probes.engine.blocks import capture
+from lens_probes.engine.edit_checks import N_TOKENS, EditTrial, Problems, block_kind
+from lens_probes.engine.memory import is_out_of_memory
+from lens_probes.engine.passes import Pass, Stage, plain_passes
 from lens_probes.engine.plan import Edit, Plan
 from lens_probes.engine.replay import Replay
 from lens_probes.engine.steps import cached_steps, uncached_steps
-from lens_probes.models import user_hooks
+from lens_probes.models import user_hooks, vocabulary, weights
+from lens_probes.models.careful_loading import first_run
+from lens_probes.models.matrices import Slot
 from lens_probes.models.network import Model, Network
 
-_ITEMS = [Item.of(ids) for ids in ([11, 12, 13, 14, 15], [11, 12, 21], [31, 12, 13, 41, 42, 43])]
-_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
-_verdicts: WeakKeyDictionary[Model, dict[Hashable, bool]] = WeakKeyDictionary()
+T = TypeVar("T")
+_outcomes: WeakKeyDictionary[Model, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True if a check passed. Otherwise `problem` says what was seen, or what was raised."""
+
+    problem: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.problem is None
 
 
 class Checks:
-    """Each check runs once per model and configuration, when it is first needed."""
+    """Each check runs when it is first needed, and again only if the model's structure changes."""
 
     def __init__(self, net: Network) -> None:
         self.net = net
-        flags = tuple(getattr(net.cfg, flag, None) for flag in _FLAGS)
-        self._state = (net.dtype, net.device, getattr(net.model, "compatibility_mode", None), flags)
+        structure = tuple(type(module) for module in net.modules())
+        compatible = getattr(net.model, "compatibility_mode", None)
+        state = (net.dtype, net.device, compatible, tuple(net.flags), structure)
+        self._known = _outcomes.setdefault(net.model, {}).setdefault(state, {})
 
-    def causal(self) -> bool:
-        """A later token does not change an earlier position."""
+    def require_causal(self) -> None:
+        """A later token must not change an earlier position."""
 
         def check() -> bool:
-            resid = self.net.run_blocks(torch.tensor([[11, 12, 13], [11, 12, 23]]))
+            resid = self._first_pass.per_read(self._first_pass.final)
             if not resid.isfinite().all():
                 raise FloatingPointError(
                     f"{self.net.name} computes NaN or infinity in {self.net.dtype}. "
                     "Check its weights, or load it in bfloat16 or float32."
                 )
-            return self._close(resid[0, :2], resid[1, :2])
+            return self._close(resid[:2], resid[3:5])
 
-        return self._once("causal", check, strict=True)
-
-    def lens(self) -> bool:
-        """The final norm and head on the last residual give the model's output."""
-
-        def check() -> bool:
-            (state,) = plain_passes(
-                self.net, Batch(_ITEMS[:1], share=False), [Plan()], (), whole=True
+        if not self._once("causal", check):
+            raise ValueError(
+                f"{self.net.name} attends to later tokens, so no readout applies to it."
             )
-            return self._close(self.net.unembed(state.final), state.logits())
 
-        return self._once("lens", check)
+    def lens(self) -> Verdict:
+        """The final norm and head on the last residual give the model's output."""
+        return self._verdict(
+            "lens",
+            lambda: self._close(
+                self.net.unembed(self._first_pass.final), self._first_pass.logits()
+            ),
+            "the logits differ",
+        )
 
     def require_lens(self) -> None:
-        if not self.lens():
+        if not (verdict := self.lens()):
             raise ValueError(
-                f"The final norm and head of {self.net.name} do not reproduce its output, so a "
-                "lens would be wrong."
+                f"The final norm and head of {self.net.name} do not reproduce its output "
+                f"({verdict.problem}), so a lens would be wrong."
             )
 
-    def writes(self, site: str) -> bool:
-        """What an edit writes at this site reaches the output."""
-
-        def shuffle(values: Tensor, frame: object) -> Tensor:
-            noise = torch.arange(values.numel(), device=values.device).view(values.shape) % 3
-            return values + noise.to(values.dtype)
+    def require_mid(self) -> None:
+        """What is read between attention and the MLP must be the residual stream there."""
+        layers = range(self.net.n_layers)
+        for layer in layers:
+            self.net.hook_name(layer, "mid")
 
         def check() -> bool:
-            plans = [Plan(), Plan((Edit(0, site, "check", shuffle),))]
-            clean, edited = plain_passes(self.net, Batch(_ITEMS[:1], share=False), plans, ())
-            return not torch.equal(clean.final, edited.final)
+            stages = [Stage(site, layer) for site in ("mid", "mlp", "post") for layer in layers]
+            batch = Batch(self._items[:1], share=False)
+            states = next(plain_passes(self.net, batch, [Plan()], stages)).states
+            return all(
+                self._close(states["mid", i] + states["mlp", i], states["post", i]) for i in layers
+            )
 
-        return self._once(site, check)
+        problem = "adding the MLP's output to it does not give the block's output"
+        if not self.net.mid_feeds_residual and not (
+            verdict := self._verdict("mid", check, problem)
+        ):
+            raise ValueError(
+                f"hook_resid_mid of {self.net.name} is not the residual stream between attention "
+                f"and the MLP: {verdict.problem}."
+            )
 
-    def replays(self) -> bool:
+    def edit_problems(self, site: str, *, scaling: bool = False) -> Problems:
+        """Why an edit at this site would not be the edit that was named, by layer."""
+
+        def check() -> tuple[Problems, Problems]:
+            trial = EditTrial(self.net, self._tokens)
+            if site in ("q", "rotated_q"):
+                return trial.at_query(site)
+            if site == "z":
+                problems = trial.at_z()
+            elif site in ("scores", "mask", "softmax_input"):
+                problems = trial.before_softmax(site)
+            else:
+                problems = trial.after_softmax(site)
+            return problems, problems
+
+        def failed(problem: str) -> tuple[Problems, Problems]:
+            everywhere = dict.fromkeys(self.net.attention_layers, problem)
+            return everywhere, everywhere
+
+        when_replacing, when_scaling = self._once(site, check, failed)
+        return when_scaling if scaling else when_replacing
+
+    def working_site(
+        self, layer: int, sites: Sequence[str], what: str, *, scaling: bool = False
+    ) -> str:
+        """The first of these sites at which an edit of this layer is proven; else an error."""
+        problems = []
+        for site in sites:
+            problem = self.edit_problems(site, scaling=scaling).get(layer)
+            if problem is None:
+                return site
+            problems.append(problem)
+        raise ValueError(
+            f"{what} would not be right in layer {layer} of {self.net.name}: "
+            f"{'; and '.join(dict.fromkeys(problems))}."
+        )
+
+    def require_swappable(self, slots: Iterable[Slot]) -> None:
+        """Other weights in each of these slots must change their block's output."""
+        tokens = torch.tensor([self._tokens[:N_TOKENS]])
+        clean: dict[int, Tensor] = {}
+
+        def check(slot: Slot) -> bool:
+            layer, matrix = slot[0], weights.read(self.net, slot)
+            if layer not in clean:
+                clean[layer] = self.net.run_blocks(tokens, last=layer)
+            with weights.swapped(self.net, {slot: 2 * matrix.roll(1, dims=1)}):
+                changed = self.net.run_blocks(tokens, last=layer)
+            return not torch.equal(changed, clean[layer]) or not matrix.any()
+
+        for slot in sorted({(self.first_of_kind[layer], role) for layer, role in slots}):
+            verdict = self._verdict(slot, partial(check, slot), "the model does not use it")
+            if not verdict:
+                raise ValueError(
+                    f"The {slot[1]} matrix of layer {slot[0]} of {self.net.name} cannot be "
+                    f"replaced: {verdict.problem}."
+                )
+
+    def replays(self) -> Verdict:
         """Calling the blocks one by one equals a forward pass."""
 
         def check() -> bool:
-            first, second = torch.tensor([[11, 12, 13]]), torch.tensor([[21, 22, 23]])
-            blocks, _ = capture(self.net, first)
-            _, inputs = capture(self.net, second, keep_inputs=True)
-            return all(
-                self._close(block(before), after)
-                for block, before, after in zip(blocks, inputs, inputs[1:], strict=False)
-            )
+            first, second = torch.tensor(self._tokens[:6]).view(2, 1, 3)
+            blocks = capture(self.net, first).blocks
+            inputs = capture(self.net, second, keep_inputs=True).inputs
+            steps = zip(blocks, inputs, inputs[1:], strict=False)
+            return all(self._close(block(before), after) for block, before, after in steps)
 
-        return self._once("replays", check)
+        return self._verdict("replays", check, "a block depends on more than the residual stream")
 
-    def fast(self) -> bool:
+    def fast(self) -> Verdict:
         """Packed tokens and replayed blocks give the plain path's states, under edits too."""
 
         def check() -> bool:
-            layer = max(self.net.n_layers - 2, 0)
-            edits = [
-                Edit(layer, "z", 1, lambda z, frame: z / 2),
-                Edit(layer, "z", 2, lambda z, frame: -z),
-            ]
-            plans = [Plan(), *(Plan((edit,)) for edit in edits)]
-            fast = Replay(self.net, Batch(_ITEMS, share=True), plans, ()).passes(budget=100)
-            plain = plain_passes(self.net, Batch(_ITEMS, share=False), plans, ())
+            plans = [Plan()]
+            for layer in self.net.attention_layers[-2:][:1]:
+                plans.append(Plan((Edit(layer, "z", "halve", lambda z, _: z / 2),)))
+                plans.append(Plan((Edit(layer, "z", "negate", lambda z, _: -z),)))
+            fast = Replay(self.net, Batch(self._items, share=True), plans).passes(budget=100)
+            plain = plain_passes(self.net, Batch(self._items, share=False), plans)
             return all(
-                self._close(a.per_read(a.final), b.per_read(b.final))
-                for a, b in zip(fast, plain, strict=True)
+                self._close(ours.per_read(ours.final), theirs.per_read(theirs.final))
+                for ours, theirs in zip(fast, plain, strict=True)
             )
 
-        return self._once("fast", check)
+        return self._verdict("fast", check, "packed tokens give other activations")
 
-    def caches(self) -> bool:
+    def caches(self) -> Verdict:
         """Left-padded decoding with the key-value cache equals running everything again."""
 
         def check() -> bool:
-            items = [replace(item, draw=i) for i, item in enumerate(_ITEMS)]
-            cached = cached_steps(self.net, items, Plan(), share=self.fast())
-            plain = uncached_steps(self.net, items, Plan(), whole=False)
-            try:
-                first = self._close(next(cached), next(plain))
-                return first and self._close(
-                    cached.send({0: 51, 1: 52}), plain.send({0: 51, 1: 52})
+            next_tokens = {0: self._tokens[-1], 1: self._tokens[-2]}
+            plain = uncached_steps(self.net, self._items, Plan(), own_head=False)
+            cached = cached_steps(self.net, self._items, Plan(), share=bool(self.fast()))
+            with closing(cached):
+                return self._close(next(cached), next(plain)) and self._close(
+                    cached.send(next_tokens), plain.send(next_tokens)
                 )
-            finally:
-                cached.close()
 
-        return self._once("caches", check)
+        return self._verdict("caches", check, "cached decoding gives other logits")
 
-    def _once(self, name: str, check: Callable[[], bool], *, strict: bool = False) -> bool:
-        verdicts = _verdicts.setdefault(self.net.model, {})
-        if (self._state, name) not in verdicts:
+    @cached_property
+    def first_of_kind(self) -> dict[int, int]:
+        """For each layer, the first one whose block is of the same kind."""
+        kinds = [block_kind(self.net, layer) for layer in range(self.net.n_layers)]
+        return {layer: kinds.index(kind) for layer, kind in enumerate(kinds)}
+
+    @cached_property
+    def _tokens(self) -> list[int]:
+        return vocabulary.sample_text(self.net, 12)
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        """Three lengths, with a shared start, and shared tokens after different starts."""
+        picks = ([0, 1, 2, 3, 4], [0, 1, 5], [6, 1, 2, 7, 8, 9])
+        return [Item.of([self._tokens[index] for index in pick]) for pick in picks]
+
+    @cached_property
+    def _first_pass(self) -> Pass:
+        """Two prompts that differ in their third token, read at all three."""
+        first, second, *thirds = self._tokens[:4]
+        items = [Item((first, second, third), 3, (0, 1, 2)) for third in thirds]
+        with first_run(self.net):
+            return next(plain_passes(self.net, Batch(items, share=False), [Plan()], own_head=True))
+
+    def _verdict(self, name: Hashable, check: Callable[[], bool], problem: str) -> Verdict:
+        return self._once(name, lambda: Verdict(None if check() else problem), Verdict)
+
+    def _once(
+        self, name: Hashable, check: Callable[[], T], failed: Callable[[str], T] | None = None
+    ) -> T:
+        """`failed` makes an outcome of an exception's text. Without it the exception goes on."""
+        if name not in self._known:
             try:
-                with self.net.evaluating(), user_hooks.bare(self.net):
-                    verdicts[self._state, name] = check()
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except Exception:  # An unknown architecture can fail a shortcut in any way at all.
-                if strict:
+                # The trial edits can draw warnings from TransformerLens, of no use to the user.
+                quiet = warnings.catch_warnings(action="ignore")
+                with self.net.evaluating(), user_hooks.bare(self.net), quiet:
+                    self._known[name] = check()
+            except Exception as error:  # An unknown architecture can fail in any way at all.
+                if failed is None or is_out_of_memory(error):
                     raise
-                verdicts[self._state, name] = False
-        return verdicts[self._state, name]
+                text = str(error).strip().rstrip(".")[:300]
+                self._known[name] = failed(f"the check raised {type(error).__name__}: {text}")
+        return self._known[name]
 
     def _close(self, ours: Tensor, theirs: Tensor) -> bool:
         tolerance = 0.05 if self.net.dtype.itemsize < 4 else 2e-4
         ours, theirs = ours.float(), theirs.float().to(ours.device)
-        return ours.shape == theirs.shape and bool(
-            (ours - theirs).norm() <= tolerance * theirs.norm()
-        )
+        if ours.shape != theirs.shape:
+            return False
+        return bool((ours - theirs).norm() <= tolerance * theirs.norm())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from lens_probes.data.tokens import Item
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, require_finite
-from lens_probes.engine.steps import cached_steps, uncached_steps
+from lens_probes.engine.steps import Steps, cached_steps, uncached_steps
 from lens_probes.models.vocabulary import end_tokens
 from lens_probes.models.weights import swapped
 
@@ -36,68 +37,81 @@ def decode(
     completes a `stop` string. Sampling draws from a stream that depends on the seed and the prompt
     alone, so batching and order change nothing and all conditions share their random numbers.
     """
-    net = runner.net
-    share, pad, whole = runner.route(plans)
-    use_cache = runner.fast and pad and not whole and runner.checks.caches()
-    final = end_tokens(net) if ends else frozenset()
+    net, route = runner.net, runner.route(plans)
+    use_cache = runner.fast and route.pad and not route.own_head and bool(runner.checks.caches())
+    final_tokens = end_tokens(net) if ends else frozenset()
+    sampler = _Sampler(max_new_tokens, temperature, seed, final_tokens, stop, runner.encoder.decode)
 
-    def work(some: list[Item], plan: Plan) -> tuple[np.ndarray, np.ndarray]:
-        tokens = np.full((len(some), max_new_tokens), -1)
-        log_probs = np.zeros(tokens.shape, np.float32)
-        draws = np.stack(
-            [np.random.default_rng([seed, i.draw, *i.ids]).random(max_new_tokens) for i in some]
-        )
-        steps = (
-            cached_steps(net, some, plan, share=share)
-            if use_cache
-            else uncached_steps(net, some, plan, whole=whole)
-        )
-        alive = list(range(len(some)))
+    def work(batch_items: list[Item], plan: Plan) -> Arrays:
+        if use_cache:
+            steps = cached_steps(net, batch_items, plan, share=route.share)
+        else:
+            steps = uncached_steps(net, batch_items, plan, own_head=route.own_head)
         with closing(steps):
-            logits = next(steps)
-            for step in range(max_new_tokens):
-                require_finite(logits.amax(-1), [some[index] for index in alive])
-                chosen = _choose(logits, temperature, draws[alive, step])
-                log_probs[alive, step] = (
-                    logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0].cpu()
-                )
-                going = {}
-                for row, (index, token) in enumerate(zip(alive, chosen.tolist(), strict=True)):
-                    if token in final:
-                        continue
-                    tokens[index, step] = token
-                    text = runner.encoder.decode(tokens[index, : step + 1].tolist()) if stop else ""
-                    if not any(mark in text for mark in stop):
-                        going[row] = token
-                if not going or step == max_new_tokens - 1:
-                    break
-                alive, logits = [alive[row] for row in going], steps.send(going)
-        return tokens, log_probs
+            return sampler.continue_all(batch_items, steps)
 
     shape = (len(plans), len(items), max_new_tokens)
     arrays: Arrays = {"tokens": np.empty(shape, np.int64), "log_probs": np.empty(shape, np.float32)}
     with runner.progress(len(plans) * len(items), "generating") as bar:
         for condition, plan in enumerate(plans):
+            batches = runner.batches(
+                items,
+                partial(work, plan=plan),
+                share=route.share and use_cache,
+                pad=route.pad,
+                grow=max_new_tokens,
+                apart=True,
+            )
             with swapped(net, plan.weights, park=True):
-                batches = runner.batches(
-                    items,
-                    partial(work, plan=plan),
-                    share=share and use_cache,
-                    pad=pad,
-                    grow=max_new_tokens,
-                )
-                for indices, (tokens, log_probs) in batches:
-                    arrays["tokens"][condition, indices] = tokens
-                    arrays["log_probs"][condition, indices] = log_probs
+                for indices, generated in batches:
+                    for name, values in generated.items():
+                        arrays[name][condition, indices] = values
                     bar.update(len(indices))
     return arrays
 
 
-def _choose(
-    logits: Float[Tensor, "row vocab"], temperature: float, draws: np.ndarray
-) -> Int[Tensor, "row"]:
-    if temperature == 0:
-        return logits.argmax(-1)
-    cumulative = (logits / temperature).softmax(-1).cpu().double().cumsum(-1)
-    points = torch.from_numpy(draws)[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, points)[:, 0].to(logits.device)
+@dataclass(frozen=True)
+class _Sampler:
+    """How tokens are chosen, and when a sequence ends."""
+
+    max_new_tokens: int
+    temperature: float
+    seed: int
+    final_tokens: frozenset[int]
+    stop: Sequence[str]
+    to_text: Callable[[Sequence[int]], str]
+
+    def continue_all(self, items: Sequence[Item], steps: Steps) -> Arrays:
+        tokens = np.full((len(items), self.max_new_tokens), -1)
+        log_probs = np.zeros(tokens.shape, np.float32)
+        draws = np.stack([self._uniform_draws(item) for item in items])
+        running = list(range(len(items)))  # The item in each row of the logits.
+        logits = next(steps)
+        for step in range(self.max_new_tokens):
+            require_finite(logits.amax(-1), [items[index] for index in running])
+            chosen = self._choose(logits, draws[running, step])
+            log_probs[running, step] = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0].cpu()
+            going_on = {}
+            for row, (index, token) in enumerate(zip(running, chosen.tolist(), strict=True)):
+                if token not in self.final_tokens:
+                    tokens[index, step] = token
+                    if not self._has_stopped(tokens[index, : step + 1].tolist()):
+                        going_on[row] = token
+            if not going_on or step == self.max_new_tokens - 1:
+                break
+            running, logits = [running[row] for row in going_on], steps.send(going_on)
+        return {"tokens": tokens, "log_probs": log_probs}
+
+    def _uniform_draws(self, item: Item) -> np.ndarray:
+        return np.random.default_rng([self.seed, item.draw, *item.ids]).random(self.max_new_tokens)
+
+    def _choose(self, logits: Float[Tensor, "row vocab"], draws: np.ndarray) -> Int[Tensor, "row"]:
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        cumulative = (logits / self.temperature).softmax(-1).cpu().double().cumsum(-1)
+        points = torch.from_numpy(draws)[:, None] * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, points)[:, 0].to(logits.device)
+
+    def _has_stopped(self, tokens: list[int]) -> bool:
+        text = self.to_text(tokens) if self.stop else ""
+        return any(mark in text for mark in self.stop)

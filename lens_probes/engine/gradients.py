@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_probes.engine.batches import Batch
-from lens_probes.engine.passes import Block, capture
-from lens_probes.engine.plan import Plan, edited
-from lens_probes.models.kernels import fused, shortcuts
+from lens_probes.engine.blocks import Captured, capture
+from lens_probes.engine.plan import Plan, edited_with_context
+from lens_probes.models.kernels import fused
 from lens_probes.models.network import Network, Stop
 from lens_probes.models.packing import packed, packed_input
 from lens_probes.models.weights import swapped
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trace:
     """Activations by site and layer, with gradients on.
 
@@ -30,8 +31,7 @@ class Trace:
     net: Network
     batch: Batch
     values: dict[tuple[str, int], Tensor]
-    blocks: list[Block]
-    inputs: list[Tensor]
+    captured: Captured
     projections: list[dict[str, Tensor]]
 
     def read(self, site: str, layer: int) -> Float[Tensor, "read d_model"]:
@@ -41,28 +41,28 @@ class Trace:
     def gradients(
         self, objective: Float[Tensor, ""], site: str, layers: Sequence[int]
     ) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(
-            objective, [self.values[site, layer] for layer in layers], retain_graph=True
-        )
+        activations = [self.values[site, layer] for layer in layers]
+        return torch.autograd.grad(objective, activations, retain_graph=True)
 
     def heads_under(self, plan: Plan, layer: int) -> Float[Tensor, "batch pos head d_head"]:
         """One layer's z under another plan, from the same input."""
-        part, found = plan.at(layer), []
+        in_layer, outputs = plan.at(layer), []
 
-        def leave(z: Tensor, hook: Any) -> None:
-            found.append(z)
+        def leave(z: Tensor) -> None:
+            outputs.append(z)
             raise Stop
 
+        projections = {} if in_layer.weights else self.projections[layer]
         with (
             torch.no_grad(),
-            swapped(self.net, part.weights),
-            edited(self.net, Plan(part.edits, hooks=plan.hooks), lambda: self.batch.frame),
-            self.net.hooked([(self.net.hook_name(layer, "z"), leave)]),
-            _packed(self.net, self.batch, layer, {} if part.weights else self.projections[layer]),
+            swapped(self.net, in_layer.weights),
+            edited_with_context(self.net, Plan(in_layer.edits, hooks=plan.hooks), self.batch.frame),
+            self.net.watching(layer, "z", leave),
+            _packed_if_possible(self.net, self.batch, layer, projections),
             suppress(Stop),
         ):
-            self.blocks[layer](self.inputs[layer].detach().clone())
-        return found[0]
+            self.captured.blocks[layer](self.captured.inputs[layer].detach().clone())
+        return outputs[0]
 
 
 @contextmanager
@@ -70,40 +70,56 @@ def traced(
     net: Network, batch: Batch, plan: Plan, stages: Sequence[tuple[str, int]]
 ) -> Iterator[Trace]:
     """Run the blocks up to the last of these stages. The weights' own gradients are never touched."""
+    if any(parameter.is_inference() for parameter in net.blocks[0].parameters()):
+        raise ValueError(
+            "This model was loaded under torch.inference_mode(), so it allows no gradients. Load "
+            "it outside that block."
+        )
     values: dict[tuple[str, int], Tensor] = {}
+    projections: list[dict[str, Tensor]] = [{} for _ in net.blocks]
 
-    def keep(stage: tuple[str, int], value: Tensor) -> Tensor | None:
+    def keep(stage: tuple[str, int], value: Tensor) -> None:
         values[stage] = value
         if len(values) == len(stages):
             raise Stop
-        # A bridge shows a reshaped z, which joins the graph only if it is handed back.
-        return value if stage[0] == "z" else None
 
-    taps = [(net.hook_name(0, "pre"), lambda x, hook: x.detach().requires_grad_().clone())]
-    taps += [
-        (net.hook_name(stage[1], stage[0]), lambda x, hook, s=stage: keep(s, x)) for stage in stages
-    ]
-    projections: list[dict[str, Tensor]] = [{} for _ in net.blocks]
+    def keep_z(z: Tensor, hook: Any, layer: int) -> Tensor:
+        # A reshaped view joins the graph only if the rest of the pass goes on from it.
+        by_head = net.by_head(z)
+        keep(("z", layer), by_head)
+        return by_head.reshape(z.shape)
+
+    def start_graph(resid: Tensor, hook: Any) -> Tensor:
+        return resid.detach().requires_grad_().clone()
+
     with swapped(net, plan.weights, park=True), torch.enable_grad():
-        with edited(net, plan, lambda: batch.frame), net.hooked(taps), ExitStack() as stack:
+        with edited_with_context(net, plan, batch.frame), ExitStack() as stack:
+            attach = stack.enter_context
+            attach(net.hooked([(net.hook_name(0, "pre"), start_graph)]))
+            for site, layer in stages:
+                if site == "z":
+                    attach(net.hooked([(net.hook_name(layer, "z"), partial(keep_z, layer=layer))]))
+                else:
+                    attach(net.watching(layer, site, partial(keep, (site, layer))))
             if batch.packing is not None:
-                stack.enter_context(packed_input(net, batch.packing))
-            for layer, own in enumerate(projections):
-                stack.enter_context(_packed(net, batch, layer, own))
-            blocks, inputs = capture(net, batch.tokens, keep_inputs=True)
-        yield Trace(net, batch, values, blocks, inputs, projections)
+                attach(packed_input(net, batch.packing))
+            for layer in range(net.n_layers):
+                attach(_packed_if_possible(net, batch, layer, projections[layer]))
+            captured = capture(net, batch.tokens, keep_inputs=True)
+        yield Trace(net, batch, values, captured, projections)
 
 
 @contextmanager
-def _packed(
+def _packed_if_possible(
     net: Network, batch: Batch, layer: int, projections: dict[str, Tensor]
 ) -> Iterator[None]:
     """The fast path's savings within one block, if the batch is packed."""
-    with ExitStack() as stack:
-        if batch.packing is not None:
-            needed = batch.nodes if layer == net.n_layers - 1 else None
-            stack.enter_context(fused(shortcuts(net, layer)))
-            stack.enter_context(
-                packed(net, layer, batch.packing, needed=needed, projections=projections)
-            )
+    if batch.packing is None:
+        yield
+        return
+    needed = batch.nodes if layer == net.n_layers - 1 else None
+    with (
+        fused(net.shortcuts(layer)),
+        packed(net, layer, batch.packing, needed=needed, projections=projections),
+    ):
         yield

@@ -1,4 +1,4 @@
-"""Keep the C library from handing memory back to the system between one block and the next."""
+"""Notice when memory runs out, and keep freed memory at hand on a CPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,17 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _CEILING = 2**25  # glibc raises the mmap threshold to this by itself, and the trim one to twice it.
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch has an exception of its own for CUDA only."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
 
 
 @contextmanager

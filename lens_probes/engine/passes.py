@@ -2,147 +2,151 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
 
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor, nn
+from jaxtyping import Float
+from torch import Tensor
 
 from lens_probes.engine.batches import Batch
-from lens_probes.engine.plan import Plan, edited
-from lens_probes.models import user_hooks
-from lens_probes.models.network import Hook, Network, Stop, hidden_of
-from lens_probes.models.packing import Packing, all_packed
+from lens_probes.engine.plan import Plan, edited_with_context
+from lens_probes.models.network import Network
 from lens_probes.models.weights import swapped
 
-Block = Callable[[Tensor], Tensor]
 ROWS = 128  # To unembed at a time: enough to run at full speed, and 26 MB of gpt2's logits.
 
 
-@dataclass
+class Stage(NamedTuple):
+    """One activation of the model: a key of `SITES`, and a layer."""
+
+    site: str
+    layer: int
+
+
+def stages_at(site: str, layers: Iterable[int]) -> list[Stage]:
+    return [Stage(site, layer) for layer in layers]
+
+
+def final_stage(net: Network) -> Stage:
+    return Stage("post", net.n_layers - 1)
+
+
+@dataclass(frozen=True, eq=False)
 class Pass:
-    """What one condition did to one batch, at the distinct positions that its items read.
+    """What one condition did to one batch. This is all that a measurement sees of the engine.
+
+    Its tensors have a row for each distinct token that is read. `per_read` turns that into a row
+    for each read of each item, in the items' order.
 
     Attributes:
-        condition: The index of the plan. 0, the reference, always runs first.
-        start: The layers before this one are the same as in the previous pass.
+        condition: The index of the plan. Plan 0 is the clean run, and always comes first.
+        states: The activations that were asked for, and the last block's output.
+        start: The layers before this one are the same as in the clean run.
         output: Gives the logits, where they do not come from unembedding `final` by itself.
     """
 
     net: Network
     batch: Batch
-    condition: int = 0
+    condition: int
+    states: Mapping[tuple[str, int], Tensor]
+    clean_run: Pass | None = None
     start: int = 0
-    states: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     output: Callable[[], Float[Tensor, "row vocab"]] | None = None
 
     @property
+    def clean(self) -> Pass:
+        """The same batch under plan 0."""
+        return self.clean_run or self
+
+    @property
     def final(self) -> Float[Tensor, "row d_model"]:
-        return self.states["post", self.net.n_layers - 1]
+        return self.states[final_stage(self.net)]
 
     def logits(self, rows: slice = slice(None)) -> Float[Tensor, "row vocab"]:
         return self.net.unembed(self.final[rows]) if self.output is None else self.output()[rows]
 
+    @cached_property
+    def log_probs(self) -> Float[Tensor, "row vocab"]:
+        """Of all rows at once. The clean run's are then computed once for all conditions."""
+        return self.logits().log_softmax(-1)
+
     def per_read(self, values: Float[Tensor, "row ..."]) -> Float[Tensor, "read ..."]:
         return values[self.batch.read_row.to(values.device)]
 
-    def keep(self, site: str, layer: int, values: Tensor) -> None:
-        inside_attention = site in ("q", "z")
-        rows = self.batch.places if inside_attention else self.batch.nodes
-        values = values.flatten(0, -3 if inside_attention else -2)
-        self.states[site, layer] = values[rows.to(values.device)]
 
-    def taps(self, sites: Collection[str], layers: Sequence[int]) -> list[Hook]:
-        return [
-            (self.net.hook_name(layer, site), lambda x, hook, s=site, at=layer: self.keep(s, at, x))
-            for site in sites
-            for layer in layers
-        ]
+class Recorder:
+    """Collects activations at the tokens that a batch reads, while the model runs."""
+
+    def __init__(self, net: Network, batch: Batch) -> None:
+        self.net, self.batch = net, batch
+        self._states: dict[tuple[str, int], Tensor] = {}
+
+    @contextmanager
+    def recording(self, stages: Iterable[Stage]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for stage in stages:
+                keep = partial(self.keep, stage)
+                stack.enter_context(self.net.watching(stage.layer, stage.site, keep))
+            yield
+
+    def keep(self, stage: Stage, values: Tensor) -> None:
+        if stage.site in ("q", "z"):  # Attention always sees the padded batch.
+            values, rows = values.flatten(0, 1), self.batch.places
+        else:
+            values, rows = values.flatten(0, -2), self.batch.nodes
+        self._states[stage] = values[rows.to(values.device)]
+
+    def states(self, expected: Iterable[Stage]) -> dict[tuple[str, int], Tensor]:
+        """The latest value of each stage."""
+        for site, layer in expected:
+            if (site, layer) not in self._states:
+                raise ValueError(
+                    f"{self.net.hook_name(layer, site)} never fires on {self.net.name}, so it "
+                    "cannot be read. Another module may have taken its place."
+                )
+        return dict(self._states)
 
 
 def plain_passes(
     net: Network,
     batch: Batch,
     plans: Sequence[Plan],
-    sites: Collection[str],
+    stages: Collection[Stage] = (),
     *,
-    whole: bool = False,
+    own_head: bool = False,
 ) -> Iterator[Pass]:
-    """An ordinary forward pass per plan; with `whole`, through the model's own output head."""
+    """An ordinary forward pass for each plan.
+
+    Args:
+        own_head: Take the logits from the model's own output, rather than unembed the read rows.
+    """
+    clean, wanted = None, {*stages, final_stage(net)}
     for condition, plan in enumerate(plans):
-        state = Pass(net, batch, condition)
-        taps = state.taps(sites, range(net.n_layers)) + state.taps(["post"], [net.n_layers - 1])
-        fired: set[str] = set()
-        taps += [
-            (name, lambda x, hook, name=name, fired=fired: fired.add(name))
-            for name, _ in plan.hooks
-        ]
+        recorder, output = Recorder(net, batch), None
         with (
             swapped(net, plan.weights, park=True),
-            edited(net, plan, lambda: batch.frame),
-            net.hooked(taps),
+            edited_with_context(net, plan, batch.frame),
+            recorder.recording(wanted),
+            _each_must_fire(net, {name for name, _ in plan.hooks}),
         ):
-            if whole:
-                logits = net(batch.tokens)
-                state.output = logits.flatten(0, 1)[batch.places.to(logits.device)].float
+            if own_head:
+                logits = net(batch.tokens).flatten(0, 1)
+                output = logits[batch.places.to(logits.device)].float
+                del logits
             else:
                 net.run_blocks(batch.tokens)
-        if idle := {name for name, _ in plan.hooks} - fired:
-            raise ValueError(
-                f"The hook {min(idle)} never fires on this model, so it has no effect."
-            )
-        yield state
+        this_pass = Pass(net, batch, condition, recorder.states(wanted), clean, output=output)
+        clean = this_pass.clean
+        yield this_pass
 
 
-def embed(net: Network, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:
-    """The input of the first block."""
-    found = []
-
-    def enter(module: nn.Module, args: Any) -> None:
-        found.append(args[0])
-        raise Stop
-
-    with net.blocks[0].register_forward_pre_hook(enter), suppress(Stop):
-        net(tokens)
-    return found[0]
-
-
-def capture(
-    net: Network, tokens: Int[Tensor, "batch pos"], *, keep_inputs: bool = False
-) -> tuple[list[Block], list[Tensor]]:
-    """Run the blocks, and return each as a function of the residual stream alone, with its input.
-
-    A block needs the masks and position data that the model computed for a batch of this shape.
-    """
-    blocks: list[Block] = []
-    inputs: list[Tensor] = []
-
-    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
-        rest = args[1:]
-        blocks.append(lambda resid: hidden_of(module(resid, *rest, **kwargs)))
-        if keep_inputs:
-            inputs.append(args[0])
-
-    with ExitStack() as stack:
-        for block in net.blocks:
-            stack.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
-        stack.enter_context(net.blocks[-1].register_forward_hook(_stop))
-        with suppress(Stop):
-            net(tokens)
-    return blocks, inputs
-
-
-def capture_shape(net: Network, tokens: Int[Tensor, "batch pos"]) -> list[Block]:
-    """Only the blocks' arguments are wanted, so one token can stand for the whole batch."""
-    with (
-        user_hooks.bare(net),
-        all_packed(net, Packing(torch.zeros_like(tokens), torch.zeros(1, dtype=torch.long))),
-    ):
-        return capture(net, tokens)[0]
-
-
-def _stop(module: nn.Module, args: Any, output: Any) -> None:
-    raise Stop
+@contextmanager
+def _each_must_fire(net: Network, names: set[str]) -> Iterator[None]:
+    idle = set(names)
+    with net.hooked((name, lambda _, hook, name=name: idle.discard(name)) for name in names):
+        yield
+    if idle:
+        raise ValueError(f"The hook {min(idle)} never fires on this model, so it has no effect.")

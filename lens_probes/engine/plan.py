@@ -2,42 +2,46 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from lens_probes.data.labels import Label
 from lens_probes.data.tokens import Item
-from lens_probes.models.attention import SIDE_DOORS
+from lens_probes.models import user_hooks
+from lens_probes.models.attention import SITES_WITHOUT_HOOKS
+from lens_probes.models.matrices import Slot
 from lens_probes.models.network import Hook, Network
-from lens_probes.models.weights import Slot
-
-if TYPE_CHECKING:
-    from lens_probes.engine.runner import Runner
 
 
 class Marker(Hashable, Protocol):
-    """Says how an edit treats each token. Tokens are shared only where all markers agree."""
+    """Says how an edit treats each token. Two items share a token only where all markers agree."""
 
     def codes(self, item: Item) -> list[int]:
         """A code for each prompt token and one more for all that follow; 0 means untouched."""
 
 
 class Frame:
-    """Which token of which item sits at each place of the batch that is running."""
+    """Which token of which item sits at each place of the batch that is running.
+
+    Attributes:
+        items: The item in each row.
+        positions: Each token's position in its item, and -1 for padding. When a pass continues
+            from a key-value cache, its tokens are the last columns.
+    """
 
     def __init__(self, items: Sequence[Item], positions: Int[Tensor, "batch key"]) -> None:
         self.items = items
-        self.positions = positions  # -1 marks padding. The queries are the last columns.
+        self.positions = positions
         self._tables: dict[Marker, Tensor] = {}
 
     def codes(self, marker: Marker, width: int) -> Int[Tensor, "batch width"]:
-        """The marker's codes in the last `width` columns."""
+        """The marker's codes in the last `width` columns. Padding gets 0."""
         if marker not in self._tables:
             rows = [[0, *marker.codes(item)] for item in self.items]
             longest = max(map(len, rows))
@@ -57,10 +61,18 @@ class Frame:
 
 @dataclass(frozen=True)
 class Edit:
-    """A change to one activation inside attention. Equal keys mean equal changes."""
+    """A change to one activation inside attention.
+
+    Attributes:
+        site: A key of `SITES` or of `SITES_WITHOUT_HOOKS`.
+        key: Stands for the change. The engine computes edits with equal keys only once.
+        change: Returns the new activation, and never writes in place. At `"z"` it gets
+            `[batch, pos, head, d_head]`.
+        markers: Needed if the change treats some tokens differently from others.
+    """
 
     layer: int
-    site: str  # A key of SITES or of SIDE_DOORS.
+    site: str
     key: Hashable
     change: Callable[[Tensor, Frame], Tensor] = field(compare=False)
     markers: tuple[Marker, ...] = ()
@@ -68,9 +80,13 @@ class Edit:
 
 @dataclass(frozen=True)
 class Plan:
-    """One condition: edits that the engine understands, other weights, and opaque hooks.
+    """How to run one condition.
 
-    `checks` run on all items before the model does, and raise if an edit cannot take effect.
+    Attributes:
+        edits: Changes that the engine understands, and so can save work on.
+        weights: Matrices to use in place of the model's.
+        hooks: The user's own, which could do anything.
+        checks: These get all items before the model runs, and raise if an edit cannot take effect.
     """
 
     edits: tuple[Edit, ...] = ()
@@ -95,38 +111,29 @@ class Plan:
         return [marker for edit in self.edits for marker in edit.markers]
 
     def at(self, layer: int) -> Plan:
-        """The part that concerns one block."""
+        """The edits and weights of one block."""
         edits = tuple(edit for edit in self.edits if edit.layer == layer)
-        return Plan(
-            edits, {slot: value for slot, value in self.weights.items() if slot[0] == layer}
-        )
+        weights = {slot: matrix for slot, matrix in self.weights.items() if slot[0] == layer}
+        return Plan(edits, weights)
 
     @property
     def key(self) -> Hashable:
-        return self.edits, tuple((slot, id(value)) for slot, value in self.weights.items())
-
-
-class Intervention(ABC):
-    """Something done to a model: a small value that can be printed, compared and sent to a worker."""
-
-    @property
-    def needs_examples(self) -> bool:
-        """Whether it depends on more than the tokens that it is applied to."""
-        return False
-
-    @abstractmethod
-    def plan(self, runner: Runner) -> Plan:
-        """Check it against the model, and say what to do."""
+        """Equal for two plans with the same edits and the very same matrices."""
+        return self.edits, tuple((slot, id(matrix)) for slot, matrix in self.weights.items())
 
 
 def edit_hooks(net: Network, edits: Sequence[Edit], frame: Callable[[], Frame]) -> list[Hook]:
+    """TransformerLens hooks for those of the edits whose site has a hook point."""
+
     def hook_for(edit: Edit) -> Hook:
         def change(values: Tensor, hook: Any) -> Tensor:
+            if edit.site == "z":
+                return edit.change(net.by_head(values), frame()).reshape(values.shape)
             return edit.change(values, frame())
 
         return net.hook_name(edit.layer, edit.site), change
 
-    return [hook_for(edit) for edit in edits if edit.site not in SIDE_DOORS]
+    return [hook_for(edit) for edit in edits if edit.site not in SITES_WITHOUT_HOOKS]
 
 
 @contextmanager
@@ -135,10 +142,33 @@ def edited(net: Network, plan: Plan, frame: Callable[[], Frame]) -> Iterator[Non
     with ExitStack() as stack:
         stack.enter_context(net.hooked([*edit_hooks(net, plan.edits, frame), *plan.hooks]))
         for edit in plan.edits:
-            if edit.site in SIDE_DOORS:
+            if edit.site in SITES_WITHOUT_HOOKS:
 
                 def change(values: Tensor, edit: Edit = edit) -> Tensor:
                     return edit.change(values, frame())
 
-                stack.enter_context(SIDE_DOORS[edit.site](net, edit.layer, change))
+                stack.enter_context(SITES_WITHOUT_HOOKS[edit.site](net, edit.layer, change))
         yield
+
+
+@contextmanager
+def edited_with_context(net: Network, plan: Plan, frame: Frame) -> Iterator[None]:
+    """Like `edited`, and the user's hooks find in `hook.ctx` what each row of the batch is."""
+    names = {*user_hooks.on_points(net), *(name for name, _ in plan.hooks)}
+    with edited(net, plan, lambda: frame), _context_for(net, names, frame):
+        yield
+
+
+def _context_for(net: Network, names: set[str], frame: Frame) -> AbstractContextManager[None]:
+    if not names:
+        return nullcontext()
+    labels = [item.label for item in frame.items]
+    indices = [
+        label.number if isinstance(label, Label) else row for row, label in enumerate(labels)
+    ]
+    context = {
+        "examples": torch.tensor(indices),
+        "n_prompt": torch.tensor([item.n_prompt for item in frame.items]),
+        "task": getattr(labels[0], "task", None),
+    }
+    return user_hooks.informed(net, names, context)

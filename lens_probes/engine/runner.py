@@ -1,13 +1,14 @@
-"""The loop that every readout goes through."""
+"""The loop that every readout goes through, and the interventions that it takes."""
 
 from __future__ import annotations
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 import torch
@@ -16,19 +17,21 @@ from tqdm.auto import tqdm
 
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.tokens import Encoder, Item
-from lens_probes.engine.batches import Batch, group
+from lens_probes.engine.batches import Batch
 from lens_probes.engine.checks import Checks
-from lens_probes.engine.memory import reusing_memory
-from lens_probes.engine.passes import Pass, plain_passes
-from lens_probes.engine.plan import Intervention, Plan
+from lens_probes.engine.grouping import group, group_for_hooks
+from lens_probes.engine.memory import is_out_of_memory, reusing_memory
+from lens_probes.engine.passes import Pass, Stage, plain_passes
+from lens_probes.engine.plan import Plan
 from lens_probes.engine.replay import Replay
-from lens_probes.models import identity, user_hooks, vocabulary
+from lens_probes.models import user_hooks, vocabulary
+from lens_probes.models.checksum import checksum
 from lens_probes.models.custom_hooks import after_blocks
-from lens_probes.models.network import Model, Network
+from lens_probes.models.network import Model
+from lens_probes.models.wrapping import wrap
 
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
-Condition = tuple[Intervention, ...]
 
 
 class RunOptions(TypedDict, total=False):
@@ -50,15 +53,54 @@ class RunOptions(TypedDict, total=False):
     client: Any
 
 
+class Intervention(ABC):
+    """Something done to a model: a small value that can be printed, compared and sent to a worker."""
+
+    @property
+    def needs_examples(self) -> bool:
+        """Whether it depends on more than the tokens that it is applied to."""
+        return False
+
+    @abstractmethod
+    def plan(self, runner: Runner) -> Plan:
+        """Check it against the model, and say what to do."""
+
+
+Condition = tuple[Intervention, ...]  # Interventions that act together. The clean run has none.
+
+
+class Route(NamedTuple):
+    """How a call's batches must run.
+
+    Attributes:
+        share: Take the fast path.
+        pad: Rows of different lengths may share a batch. Not so for a user's hook, which
+            expects `[:, -1]` to be the last token, and the examples in their order.
+        own_head: Run the model's own output head, since ours would miss a hook or a step.
+    """
+
+    share: bool
+    pad: bool
+    own_head: bool
+
+
 class Runner:
-    """A model with the settings of one call. `memo` holds what the call computes only once."""
+    """A model with the settings of one call.
+
+    Args:
+        bos_like: Whose habit decides about BOS unless the user does: TransformerLens's for
+            readouts that look inside, Hugging Face's for scores that are compared with lm-eval.
+
+    Attributes:
+        memo: What the call computes only once.
+    """
 
     silent = False
 
     def __init__(
         self,
         model: Model,
-        convention: Literal["lens", "hugging_face"] = "lens",
+        bos_like: Literal["lens", "hugging_face"] = "lens",
         /,
         *,
         bos: bool | None = None,
@@ -69,13 +111,11 @@ class Runner:
     ) -> None:
         one_of("bos", bos, (None, True, False))
         at_least(1, batch_tokens=batch_tokens)
-        self.net = net = Network(model)
-        if bos is None:
-            bos = (
-                vocabulary.lens_adds_bos(net)
-                if convention == "lens"
-                else vocabulary.hugging_face_adds_bos(net)
-            )
+        self.net = net = wrap(model)
+        if bos is None and bos_like == "lens":
+            bos = vocabulary.lens_adds_bos(net)
+        elif bos is None:
+            bos = vocabulary.hugging_face_adds_bos(net)
         self.bos, self.fast, self.cache, self.client = bool(bos), fast, cache, client
         self.budget = batch_tokens or (1024 if net.device.type == "cpu" else 8192)
         self.encoder = Encoder(model.tokenizer, bos=self.bos)
@@ -84,7 +124,7 @@ class Runner:
 
     @cached_property
     def checksum(self) -> str:
-        return identity.checksum(self.net)
+        return checksum(self.net)
 
     def plans(
         self, conditions: Sequence[Condition], items: Sequence[Item] = (), grow: int = 0
@@ -96,33 +136,95 @@ class Runner:
                     f"{item.label or 'A prompt'} needs {len(item.ids) + grow} tokens, and the "
                     f"model's context holds {self.net.n_ctx}. Shorten it or leave it out."
                 )
-        plans = [sum((part.plan(self) for part in condition), Plan()) for condition in conditions]
-        grown = [item.extended([0] * grow) for item in items] if grow else items
-        for check in (
-            dict.fromkeys(check for plan in plans for check in plan.checks) if items else ()
-        ):
-            check(grown)
-        if not self.checks.causal():
-            raise ValueError(
-                f"{self.net.name} attends to later tokens, so no readout applies to it."
-            )
+        self.checks.require_causal()
+        plans = [sum((each.plan(self) for each in condition), Plan()) for condition in conditions]
+        if items:
+            grown = [item.extended([0] * grow) for item in items] if grow else items
+            for check in dict.fromkeys(check for plan in plans for check in plan.checks):
+                check(grown)
         return plans
 
-    def route(self, plans: Sequence[Plan]) -> tuple[bool, bool, bool]:
-        """Whether to share tokens, to pad, and to run the model's own output head.
-
-        A user's hook gets ordinary tensors with no padding, so that `[:, -1]` is the last token.
-        """
-        hooks = user_hooks.attached(self.net) + [name for plan in plans for name, _ in plan.hooks]
-        whole = any(map(after_blocks, hooks)) or not self.checks.lens()
-        share = self.fast and not hooks and not whole
-        if share and not self.checks.fast():
+    def route(self, plans: Sequence[Plan]) -> Route:
+        net = self.net
+        names = user_hooks.on_points(net) + [name for plan in plans for name, _ in plan.hooks]
+        torch_hooks = user_hooks.torch_hooks(net)
+        own_head = (
+            any(map(after_blocks, names))
+            or any(user_hooks.follows_output(net, hook) for hook in torch_hooks)
+            or not self.checks.lens()
+        )
+        has_edits = bool(names) or any(map(user_hooks.from_apply, torch_hooks))
+        share = self.fast and not has_edits and not own_head
+        if share and not (verdict := self.checks.fast()):
             warnings.warn(
-                f"The fast path fails its check on {self.net.name}; using the plain one.",
+                f"The fast path fails its check on {net.name} ({verdict.problem}). The plain one "
+                "is used, which is slower and just as right.",
                 stacklevel=2,
             )
             share = False
-        return share, share or not (hooks or user_hooks.torch_hooks(self.net)), whole
+        return Route(share, share or not (names or torch_hooks), own_head)
+
+    def measure(
+        self,
+        items: Sequence[Item],
+        plans: Sequence[Plan],
+        read: Callable[[Pass], dict[str, Tensor]],
+        stages: Collection[Stage] = (),
+    ) -> Arrays:
+        """Collect `read`'s tensors, one row an item, as arrays of `[condition, item, ...]`.
+
+        Args:
+            stages: The activations that `read` needs, apart from the last block's output.
+        """
+
+        def read_arrays(this_pass: Pass) -> Arrays:
+            return {name: values.cpu().numpy() for name, values in read(this_pass).items()}
+
+        arrays: Arrays = {}
+        for indices, readings in self.run(items, plans, read_arrays, stages):
+            for condition, reading in readings.items():
+                for name, values in reading.items():
+                    if name not in arrays:
+                        shape = (len(plans), len(items), *values.shape[1:])
+                        arrays[name] = np.empty(shape, values.dtype)
+                    arrays[name][condition, indices] = values
+        return arrays
+
+    def run(
+        self,
+        items: Sequence[Item],
+        plans: Sequence[Plan],
+        read: Callable[[Pass], T],
+        stages: Collection[Stage] = (),
+    ) -> Iterator[tuple[list[int], dict[int, T]]]:
+        """For each batch, its items' indices and what `read` makes of each condition's pass."""
+        route = self.route(plans)
+        markers = list(dict.fromkeys(marker for plan in plans for marker in plan.markers))
+
+        def work(batch_items: list[Item]) -> dict[int, T]:
+            batch = Batch(batch_items, markers, share=route.share)
+            item_of_read = [batch_items[index] for index in batch.read_item.tolist()]
+            readings = {}
+            for this_pass in self.passes(batch, plans, stages, own_head=route.own_head):
+                require_finite(this_pass.per_read(this_pass.final), item_of_read)
+                readings[this_pass.condition] = read(this_pass)
+                bar.update(len(batch_items))
+            return readings
+
+        with self.progress(len(items) * len(plans), "passes") as bar:
+            yield from self.batches(items, work, share=route.share, pad=route.pad)
+
+    def passes(
+        self,
+        batch: Batch,
+        plans: Sequence[Plan],
+        stages: Collection[Stage] = (),
+        *,
+        own_head: bool = False,
+    ) -> Iterator[Pass]:
+        if batch.packing is None:
+            return plain_passes(self.net, batch, plans, stages, own_head=own_head)
+        return Replay(self.net, batch, plans, stages).passes(self.budget)
 
     def batches(
         self,
@@ -132,89 +234,39 @@ class Runner:
         share: bool,
         pad: bool = True,
         grow: int = 0,
+        apart: bool = False,
         budget: int = 0,
     ) -> Iterator[tuple[list[int], T]]:
         """Do `work` on each batch. When memory runs out, go on with smaller ones."""
+
+        def regroup(indices: list[int], budget: int) -> list[list[int]]:
+            chosen = [items[index] for index in indices]
+            if pad:
+                groups = group(chosen, budget, share=share, grow=grow)
+            else:
+                groups = group_for_hooks(chosen, budget, grow=grow, apart=apart)
+            return [[indices[member] for member in members] for members in groups]
+
         budget = budget or self.budget
-        pending = group(items, budget, share=share, pad=pad, grow=grow)
+        pending = regroup(list(range(len(items))), budget)
         with reusing_memory():
             while pending:
+                batch_items = [items[index] for index in pending[0]]
                 try:
-                    with (
-                        self.net.evaluating(),
-                        user_hooks.only_watched(self.net) if share else nullcontext(),
-                    ):
-                        outcome = work([items[index] for index in pending[0]])
+                    watchers = user_hooks.only_watching(self.net) if share else nullcontext()
+                    with self.net.evaluating(), watchers:
+                        outcome = work(batch_items)
                 except (RuntimeError, MemoryError) as error:
-                    if not _out_of_memory(error) or len(pending[0]) == 1 or budget == 1:
+                    if not is_out_of_memory(error) or len(batch_items) == 1 or budget == 1:
                         raise
                 else:
                     yield pending.pop(0), outcome
                     continue
+                # Only here, outside the `except`, are the failed pass's tensors free.
                 torch.cuda.empty_cache()
-                budget = self.budget = max(
-                    1, min(budget, sum(len(items[i].ids) for i in pending[0])) // 2
-                )
-                left = [index for batch in pending for index in batch]
-                regrouped = group(
-                    [items[index] for index in left], budget, share=share, pad=pad, grow=grow
-                )
-                pending = [[left[index] for index in batch] for batch in regrouped]
-
-    def passes(
-        self, batch: Batch, plans: Sequence[Plan], sites: Collection[str] = (), whole: bool = False
-    ) -> Iterator[Pass]:
-        if batch.packing is None:
-            return plain_passes(self.net, batch, plans, sites, whole=whole)
-        return Replay(self.net, batch, plans, sites).passes(self.budget)
-
-    def run(
-        self,
-        items: Sequence[Item],
-        plans: Sequence[Plan],
-        read: Callable[[Pass], T],
-        sites: Collection[str] = (),
-    ) -> Iterator[tuple[list[int], dict[int, T]]]:
-        """For each batch, its items' indices and what `read` makes of each condition's pass."""
-        share, pad, whole = self.route(plans)
-        markers = list(dict.fromkeys(marker for plan in plans for marker in plan.markers))
-
-        def work(some: list[Item]) -> dict[int, T]:
-            batch = Batch(some, markers, share=share)
-            readings = {}
-            for state in self.passes(batch, plans, sites, whole=whole):
-                require_finite(
-                    state.per_read(state.final), [some[i] for i in batch.read_item.tolist()]
-                )
-                readings[state.condition] = read(state)
-                bar.update(len(some))
-            return readings
-
-        with self.progress(len(items) * len(plans), "passes") as bar:
-            yield from self.batches(items, work, share=share, pad=pad)
-
-    def measure(
-        self,
-        items: Sequence[Item],
-        plans: Sequence[Plan],
-        read: Callable[[Pass], dict[str, Tensor]],
-        sites: Collection[str] = (),
-    ) -> Arrays:
-        """Collect `read`'s tensors, one row an item, as arrays of `[condition, item, ...]`."""
-
-        def as_arrays(state: Pass) -> Arrays:
-            return {name: values.cpu().numpy() for name, values in read(state).items()}
-
-        arrays: Arrays = {}
-        for indices, readings in self.run(items, plans, as_arrays, sites):
-            for condition, reading in readings.items():
-                for name, values in reading.items():
-                    if name not in arrays:
-                        arrays[name] = np.empty(
-                            (len(plans), len(items), *values.shape[1:]), values.dtype
-                        )
-                    arrays[name][condition, indices] = values
-        return arrays
+                n_tokens = sum(len(item.ids) for item in batch_items)
+                budget = self.budget = max(1, min(budget, n_tokens) // 2)
+                pending = regroup([index for batch in pending for index in batch], budget)
 
     def progress(self, total: int, label: str) -> Any:
         # Unless silent, TQDM_DISABLE decides.
@@ -231,10 +283,3 @@ def require_finite(values: Tensor, items: Sequence[Item]) -> None:
             f"{items[int(broken.nonzero()[0])].label or 'a prompt'}. "
             "Check the intervention, or use bfloat16 or float32 in place of float16."
         )
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        w in str(error) for w in words
-    )

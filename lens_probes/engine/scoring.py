@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from lens_probes.engine.batches import Batch
@@ -41,8 +41,7 @@ def score(
         logits = logits_of(chunk)
         reads = ((read_row >= chunk.start) & (read_row < chunk.stop)).nonzero()[:, 0]
         rows = read_row[reads] - chunk.start
-        chosen = logits[rows, targets[reads]]
-        rank[reads] = _ranks(logits, rows, chosen)
+        rank[reads] = _ranks(logits, rows, targets[reads])
         log_prob[reads] = logits.log_softmax(-1)[rows, targets[reads]].cpu().double()
     total = per_item(batch, log_prob.view(copies, -1).T, "sum")
     require_finite(total, batch.items)
@@ -52,20 +51,25 @@ def score(
 def per_item(
     batch: Batch, values: Shaped[Tensor, "read copy"], how: str
 ) -> Shaped[Tensor, "item copy"]:
-    owners = batch.read_item[:, None].expand_as(values)
-    return values.new_zeros(len(batch.items), values.shape[1]).scatter_reduce(
-        0, owners, values, how
-    )
+    """Reduce the reads of each item, by `"sum"` or `"amax"`."""
+    item_of_value = batch.read_item[:, None].expand_as(values)
+    totals = values.new_zeros(len(batch.items), values.shape[1])
+    return totals.scatter_reduce(0, item_of_value, values, how)
 
 
 def _ranks(
-    logits: Float[Tensor, "row vocab"], rows: Tensor, chosen: Float[Tensor, "read"]
-) -> Tensor:
-    if logits.device.type == "cpu":  # Row by row, NumPy counts without leaving the cache.
-        table = logits.numpy()
-        pairs = zip(rows.tolist(), chosen.numpy(), strict=True)
-        return torch.tensor(
-            [1 + np.count_nonzero(table[row] > value) for row, value in pairs], dtype=torch.int32
-        )
-    chunks = zip(rows.split(ROWS), chosen.split(ROWS), strict=True)
-    return torch.cat([1 + (logits[r] > c[:, None]).sum(-1) for r, c in chunks]).int().cpu()
+    logits: Float[Tensor, "row vocab"], rows: Int[Tensor, "read"], targets: Int[Tensor, "read"]
+) -> Int[Tensor, "read"]:
+    """Among equal logits the lower token id comes first, so rank 1 is what `argmax` picks."""
+    if logits.device.type == "cpu":  # Row by row, NumPy counts without leaving the CPU's cache.
+        table, ranks = logits.numpy(), []
+        for row, target in zip(rows.tolist(), targets.tolist(), strict=True):
+            before, value, after = table[row, :target], table[row, target], table[row, target:]
+            ranks.append(1 + np.count_nonzero(before >= value) + np.count_nonzero(after > value))
+        return torch.tensor(ranks, dtype=torch.int32)
+    token_ids, counts = torch.arange(logits.shape[1], device=logits.device), []
+    for chunk_rows, chunk_targets in zip(rows.split(ROWS), targets.split(ROWS), strict=True):
+        chunk, target = logits[chunk_rows], chunk_targets.to(logits.device)[:, None]
+        value = chunk.gather(1, target)
+        counts.append(torch.where(token_ids < target, chunk >= value, chunk > value).sum(-1))
+    return 1 + torch.cat(counts).int().cpu()

@@ -1,4 +1,8 @@
-"""Next-token logits, step by step. Send `{row: token}` for the rows that go on."""
+"""Next-token logits, step by step.
+
+Both functions are generators. They yield the logits of all rows, and are then sent `{row: token}`
+for the rows that go on.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,6 @@ from lens_probes.data.tokens import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.passes import plain_passes
 from lens_probes.engine.plan import Plan, edited
-from lens_probes.models.attention import KeyValueCache
 from lens_probes.models.network import Network
 from lens_probes.models.packing import all_packed
 
@@ -24,7 +27,7 @@ Steps = Generator[Float[Tensor, "row vocab"], dict[int, int], None]
 def cached_steps(net: Network, items: Sequence[Item], plan: Plan, *, share: bool) -> Steps:
     """With the key-value cache. Edits follow absolute positions, as they do without it."""
     batch = Batch(items, plan.markers, share=share, left=True)
-    frame, cache = batch.frame, KeyValueCache(net, len(items))
+    frame, cache = batch.frame, net.new_cache(len(items))
     with (
         edited(net, plan, lambda: frame),
         all_packed(net, batch.packing) if batch.packing else nullcontext(),
@@ -43,10 +46,11 @@ def cached_steps(net: Network, items: Sequence[Item], plan: Plan, *, share: bool
             last = net.run_blocks(tokens, **cache.arguments(frame.positions, 1))[:, -1]
 
 
-def uncached_steps(net: Network, items: Sequence[Item], plan: Plan, *, whole: bool) -> Steps:
+def uncached_steps(net: Network, items: Sequence[Item], plan: Plan, *, own_head: bool) -> Steps:
     """Running every token again at each step, so that a user's hook sees all positions."""
-    plans = [replace(plan, weights={})]
+    plans = [replace(plan, weights={})]  # The caller swaps the weights in, once for all steps.
     while True:
-        (state,) = plain_passes(net, Batch(items, share=False), plans, (), whole=whole)
-        chosen = yield state.per_read(state.logits())
+        batch = Batch(items, share=False, apart=True)
+        (this_pass,) = plain_passes(net, batch, plans, own_head=own_head)
+        chosen = yield this_pass.per_read(this_pass.logits())
         items = [items[row].extended([token]) for row, token in chosen.items()]

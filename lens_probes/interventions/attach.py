@@ -8,26 +8,32 @@ from typing import Any
 
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Encoder
+from lens_probes.engine.entry import holding, uses_model
 from lens_probes.engine.plan import Plan, edit_hooks, edited
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.conditions import InterventionLike, as_condition
 from lens_probes.interventions.tracker import Tracker
-from lens_probes.models.attention import SIDE_DOORS
+from lens_probes.models import guard
+from lens_probes.models.attention import SITES_WITHOUT_HOOKS
 from lens_probes.models.network import Hook, Model
 from lens_probes.models.weights import swapped
+from lens_probes.models.wrapping import wrap
+from lens_probes.public import public
 
 
+@uses_model
 def hooks(
     model: Model, intervention: InterventionLike, *, examples: Any = None, bos: bool | None = None
 ) -> list[Hook]:
     """Plain `(hook_name, fn)` pairs for `model.run_with_hooks` or `model.hooks`.
 
     Pruned weights, knockout on a model that ignores score hooks, and edits at positions during a
-    HookedTransformer's `generate` need `apply`.
-    The arguments are those of `apply`.
+    HookedTransformer's `generate` need `apply`. The arguments are those of `apply`.
+
+    >>> logits = model.run_with_hooks("John gave", fwd_hooks=lp.hooks(model, lp.scale_heads("1.2")))
     """
     runner, plan, tracker = _prepare(model, intervention, examples, bos)
-    if plan.weights or any(edit.site in SIDE_DOORS for edit in plan.edits):
+    if plan.weights or any(edit.site in SITES_WITHOUT_HOOKS for edit in plan.edits):
         raise ValueError(
             "Hooks cannot express this intervention on this model. Use lens_probes.apply."
         )
@@ -35,44 +41,48 @@ def hooks(
     return [*edit_hooks(runner.net, plan.edits, lambda: tracker.frame), *watchers, *plan.hooks]
 
 
+@public
 @contextmanager
 def apply(
     model: Model, intervention: InterventionLike, *, examples: Any = None, bos: bool | None = None
 ) -> Iterator[Model]:
     """Keep an intervention in force for your own passes, `generate` and `run_with_cache`.
 
-    ```python
-    with lp.apply(model, lp.scale_heads("9.9")):
-        logits = model("When John and Mary went to the shops, John gave the bag to")
-    ```
-
     Positions are found in the tokens that you pass, on either padding side, and stay absolute
-    while a cached `generate` runs. The model is left as found, also after an exception.
+    while a cached `generate` runs. The model is left as found, also after an exception. Readouts
+    inside the block see the intervention too, and record it. Those of other threads are refused.
 
     Args:
         examples: The prompts that you will run. They resolve named spans, and say where a prompt
             ends and its answer begins. Without them each pass's whole input is the prompt.
         bos: Whether reference prompts get a BOS token. TransformerLens's setting unless given.
+
+    >>> with lp.apply(model, lp.scale_heads("1.2")):
+    ...     logits = model("When John and Mary went to the shops, John gave the bag to")
     """
-    runner, plan, tracker = _prepare(model, intervention, examples, bos)
-    with (
-        swapped(runner.net, plan.weights, park=True),
-        edited(runner.net, plan, lambda: tracker.frame),
-        tracker.watching() if plan.markers else nullcontext(),
-    ):
-        yield model
+    wrap(model)
+    with guard.exclusive(model):
+        with holding(model):
+            runner, plan, tracker = _prepare(model, intervention, examples, bos)
+        with (
+            guard.applying(model, ", ".join(map(repr, as_condition(intervention)))),
+            swapped(runner.net, plan.weights, park=True),
+            edited(runner.net, plan, lambda: tracker.frame),
+            tracker.watching() if plan.markers else nullcontext(),
+        ):
+            yield model
 
 
 def _prepare(
     model: Model, intervention: InterventionLike, examples: Any, bos: bool | None
 ) -> tuple[Runner, Plan, Tracker]:
     condition = as_condition(intervention)
-    if examples is None and any(part.needs_examples for part in condition):
+    if examples is None and any(each.needs_examples for each in condition):
         raise ValueError("This intervention depends on each example, so pass examples=.")
     runner = Runner(model, bos=bos)
     tasks = [] if examples is None else as_tasks(examples)
-    items = [
-        item for own in (True, False) for item in Encoder(model.tokenizer, bos=own).prompts(tasks)
-    ]
+    # The user may run the prompts with or without BOS.
+    encoders = [Encoder(model.tokenizer, bos=with_bos) for with_bos in (True, False)]
+    items = [item for encoder in encoders for item in encoder.prompts(tasks)]
     (plan,) = runner.plans([condition])
     return runner, plan, Tracker(runner, plan, items)

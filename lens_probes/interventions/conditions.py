@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lens_probes.engine.plan import Intervention, Plan
-from lens_probes.engine.runner import Condition, Runner
-from lens_probes.models.custom_hooks import effective
+from lens_probes.engine.edit_checks import NO_EFFECT
+from lens_probes.engine.plan import Plan
+from lens_probes.engine.runner import Condition, Intervention, Runner
+from lens_probes.models.custom_hooks import attention_site, effective
 from lens_probes.models.network import Hook
 
 InterventionLike = Intervention | Hook | Sequence[Intervention | Hook]
@@ -28,9 +29,14 @@ class UserHook(Intervention):
         )
 
     def plan(self, runner: Runner) -> Plan:
-        hooks = effective(
-            runner.net, (self.name, self.function), lambda site: not runner.checks.writes(site)
-        )
+        hooks = effective(runner.net, (self.name, self.function))
+        if site := attention_site(self.name):
+            layer = int(self.name.split(".")[1])
+            if runner.checks.edit_problems(site).get(layer) == NO_EFFECT:
+                raise ValueError(
+                    f"{runner.net.name} ignores what a hook writes to {self.name}. Use "
+                    "lens_probes.knockout."
+                )
         return Plan(hooks=tuple(hooks))
 
 
@@ -42,7 +48,7 @@ def as_condition(value: Any) -> Condition:
             return (UserHook(*value),)
         if not value:
             raise ValueError("An empty list of interventions would do nothing.")
-        return tuple(part for entry in value for part in as_condition(entry))
+        return tuple(intervention for entry in value for intervention in as_condition(entry))
     raise TypeError(
         f"Expected an intervention, a (hook_name, fn) pair or a list of those, not {value!r}."
     )

@@ -9,21 +9,28 @@ from numbers import Real
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from lens_probes.arguments import at_least, one_of
-from lens_probes.data.example import Task
 from lens_probes.data.tasks import as_task
-from lens_probes.engine.plan import Edit, Frame, Intervention, Plan
-from lens_probes.engine.runner import Runner
-from lens_probes.head import Head, Heads, as_heads
+from lens_probes.engine.plan import Edit, Frame, Plan
+from lens_probes.engine.runner import Intervention, Runner
+from lens_probes.head import Head, Heads, as_heads, by_layer
 from lens_probes.interventions.positions import Positions, Where
-from lens_probes.interventions.reference import Reference
+from lens_probes.interventions.replacements import (
+    AllHeads,
+    LayerMean,
+    Mean,
+    NewValues,
+    Replacement,
+    Resample,
+    Scale,
+)
+from lens_probes.public import public
 
 Site = Literal["z", "q"]
 
 
+@public
 def scale_heads(
     heads: Heads, factor: float = 0.0, *, site: Site = "z", positions: Positions = None
 ) -> HeadEdit:
@@ -38,12 +45,17 @@ def scale_heads(
         heads: One head or several, as `(9, 6)`, `"9.6"` or `"L9H6"`.
         positions: A span's name, `"last"`, `"answer"`, indices into the prompt (BOS included), or
             a list of those. None means every token, generated ones too.
+
+    >>> lp.scale_heads(["1.2", "2.0"], 0.5, positions="last")
+    scale_heads(['L1H2', 'L2H0'], 0.5, site='z', positions=['last'])
     """
+    chosen = as_heads(heads)
     if isinstance(factor, bool) or not isinstance(factor, Real) or not math.isfinite(factor):
         raise ValueError(f"factor={factor!r} must be a finite number.")
-    return HeadEdit("scale", as_heads(heads), site, Where.of(positions), factor=float(factor))
+    return HeadEdit(chosen, Scale(float(factor)), site, Where.of(positions))
 
 
+@public
 def mean_heads(
     heads: Heads,
     *,
@@ -62,120 +74,99 @@ def mean_heads(
         per_position: Average each position apart, over the reference prompts of the same length
             (and `meta["template"]`, where they share it). Otherwise all tokens are pooled, BOS
             included. Tokens after the prompt always take the pooled mean.
+        heads: As in `scale_heads`, like `site` and `positions`.
+
+    >>> edit = lp.mean_heads("1.2", reference=lp.load_task("ioi_abc", limit=8))
+    >>> result = lp.logit_lens(model, lp.load_task("ioi", limit=4), {"mean of 1.2": edit})
     """
-    kind: Any = "position_mean" if per_position else "mean"
-    return HeadEdit(kind, as_heads(heads), site, Where.of(positions), reference=as_task(reference))
+    return HeadEdit(
+        as_heads(heads), Mean(as_task(reference), bool(per_position)), site, Where.of(positions)
+    )
 
 
+@public
 def layer_mean_heads(heads: Heads, *, site: Site = "z", positions: Positions = None) -> HeadEdit:
     """Replace heads by the mean over all heads of their layer, at the same token (Zhou et al.).
 
-    The mean is taken before any head is replaced, so the order of `heads` does not matter.
+    The mean is taken before any head is replaced, so the order of `heads` does not matter. The
+    arguments are those of `scale_heads`.
+
+    >>> lp.layer_mean_heads("1.2", site="q")
+    layer_mean_heads(['L1H2'], site='q', positions=None)
     """
-    return HeadEdit("layer_mean", as_heads(heads), site, Where.of(positions))
+    return HeadEdit(as_heads(heads), LayerMean(), site, Where.of(positions))
 
 
+@public
 def resample_heads(
     heads: Heads, *, reference: Any, site: Site = "z", positions: Positions = None, seed: int = 0
 ) -> HeadEdit:
     """Replace heads by their values on another prompt, drawn from `reference` for each example.
 
     The donor is never the example itself, and has its length and template where the reference
-    allows. Tokens after the prompt take the reference's mean.
+    allows. Tokens after the prompt take the reference's mean. `heads`, `site` and `positions` are
+    as in `scale_heads`.
+
+    >>> edit = lp.resample_heads("1.2", reference=lp.load_task("ioi_abc", limit=8), seed=1)
     """
     at_least(0, seed=seed)
-    return HeadEdit(
-        "resample",
-        as_heads(heads),
-        site,
-        Where.of(positions),
-        reference=as_task(reference),
-        seed=seed,
-    )
+    return HeadEdit(as_heads(heads), Resample(as_task(reference), seed), site, Where.of(positions))
 
 
 @dataclass(frozen=True, repr=False)
 class HeadEdit(Intervention):
-    kind: Literal["scale", "layer_mean", "mean", "position_mean", "resample"]
+    """Some heads, at some positions, take the values that a `Replacement` gives."""
+
     heads: tuple[Head, ...]
+    replacement: Replacement
     site: Site
     where: Where
-    factor: float = 0.0
-    reference: Task | None = None
-    seed: int = 0
 
     def __post_init__(self) -> None:
         one_of("site", self.site, ("z", "q"))
 
     def __repr__(self) -> str:
-        options = {
-            "scale": f"{self.factor}, ",
-            "position_mean": "per_position=True, ",
-            "resample": f"seed={self.seed}, ",
-        }.get(self.kind, "")
-        if self.reference is not None:
-            options += f"reference=<{self.reference.name} {self.reference.fingerprint}>, "
-        name = self.kind.removeprefix("position_")
-        return (
-            f"{name}_heads({[str(h) for h in self.heads]}, {options}site={self.site!r}, "
-            f"positions={self.where})"
-        )
+        call = self.replacement.describe([str(head) for head in self.heads])
+        return f"{call}, site={self.site!r}, positions={self.where})"
 
     @property
     def needs_examples(self) -> bool:
-        return self.where.needs_examples or self.kind in ("position_mean", "resample")
+        return self.where.needs_examples or self.replacement.needs_examples
 
     def plan(self, runner: Runner) -> Plan:
         runner.net.check_heads(self.heads)
-        site = self._hook_site(runner)
-        reference = None
-        if self.reference is not None and self.kind != "scale" and self.kind != "layer_mean":
-            reference = Reference.of(runner, self.reference, self.site, self.kind, self.seed)
-        markers: list[Any] = [self.where] if self.where.parts is not None else []
-        if self.kind in ("position_mean", "resample"):
-            markers.append(reference)
-        edits = []
-        for layer in sorted({head.layer for head in self.heads}):
-            heads = sorted(head.head for head in self.heads if head.layer == layer)
-            key = (self.kind, tuple(heads), self.where, self.factor, reference)
-            change = partial(self._change, heads, layer, reference)
-            edits.append(Edit(layer, site, key, change, tuple(markers)))
-        return Plan(tuple(edits), checks=tuple(marker.check for marker in markers))
+        heads_in = by_layer(self.heads)
+        sites = {layer: self._proven_site(runner, layer) for layer in heads_in}
+        new_values = self.replacement.prepare(runner, self.site)
+        markers: tuple[Any, ...] = new_values.markers
+        if not self.where.is_everywhere:
+            markers = (self.where, *markers)
+        edits = tuple(
+            Edit(
+                layer,
+                sites[layer],
+                key=(new_values, tuple(heads), self.where),
+                change=partial(self._change, new_values, layer, heads),
+                markers=markers,
+            )
+            for layer, heads in heads_in.items()
+        )
+        return Plan(edits, checks=tuple(marker.check for marker in markers))
 
-    def _hook_site(self, runner: Runner) -> str:
-        site, norm = str(self.site), runner.net.query_norm
-        if site == "q" and norm and self.kind == "scale":
-            site = "rotated_q"
-        elif site == "q" and norm == "layer":
-            raise ValueError(
-                f"{runner.net.name} normalises the queries of all heads together, so replacing one "
-                "would change the others. Use site='z', or scale_heads."
-            )
-        if not runner.checks.writes(site):
-            raise ValueError(
-                f"An edit at site={self.site!r} does not take effect on {runner.net.name}."
-            )
-        return site
+    def _proven_site(self, runner: Runner, layer: int) -> str:
+        scaling = isinstance(self.replacement, Scale)
+        # A norm on the queries would undo their scaling. The rotated queries come after it.
+        sites = ("q", "rotated_q") if self.site == "q" and scaling else (self.site,)
+        what = f"An edit at site={self.site!r}"
+        return runner.checks.working_site(layer, sites, what, scaling=scaling)
 
     def _change(
-        self,
-        heads: list[int],
-        layer: int,
-        reference: Reference | None,
-        values: Float[Tensor, "batch pos head d_head"],
-        frame: Frame,
-    ) -> Float[Tensor, "batch pos head d_head"]:
-        old, width = values[:, :, heads], values.shape[1]
-        if reference is not None:
-            rows = 1 if self.kind == "mean" else frame.codes(reference, width)
-            new = reference.table[layer][:, heads][rows].to(values)
-        elif self.kind == "layer_mean":
-            new = values.float().mean(2, keepdim=True).to(values.dtype)
-        else:
-            new = old * self.factor
-        if self.where.parts is not None:
-            chosen = frame.codes(self.where, width).to(values.device) > 0
-            new = torch.where(chosen[:, :, None, None], new, old)
+        self, new_values: NewValues, layer: int, heads: list[int], values: AllHeads, frame: Frame
+    ) -> AllHeads:
+        new = new_values(values, layer, heads, frame)
+        if not self.where.is_everywhere:
+            is_chosen = frame.codes(self.where, values.shape[1]).to(values.device) > 0
+            new = torch.where(is_chosen[:, :, None, None], new, values[:, :, heads])
         edited = values.clone()
         edited[:, :, heads] = new
         return edited

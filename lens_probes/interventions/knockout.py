@@ -13,12 +13,20 @@ from torch import Tensor
 
 from lens_probes.arguments import one_of
 from lens_probes.data.tokens import Item
-from lens_probes.engine.plan import Edit, Frame, Intervention, Plan
-from lens_probes.engine.runner import Runner
-from lens_probes.head import Head, Heads, as_heads
+from lens_probes.engine.plan import Edit, Frame, Plan
+from lens_probes.engine.runner import Intervention, Runner
+from lens_probes.head import Head, Heads, as_heads, by_layer
 from lens_probes.interventions.positions import Positions, Where
+from lens_probes.public import public
+
+# Where to edit: at a hook point, or else in a way that bridges without a working one allow.
+_SITES = {
+    "before_softmax": ("scores", "mask", "softmax_input"),
+    "after_softmax": ("pattern", "softmax_output"),
+}
 
 
+@public
 def knockout(
     keys: Positions,
     *,
@@ -35,19 +43,21 @@ def knockout(
     attention sink, which disturbs most models whatever the token means.
 
     Args:
-        keys: The positions that may not be attended to.
+        keys: The positions that may not be attended to: a span's name, `"last"`, `"answer"`,
+            indices into the prompt, or a list of those.
         queries: The positions that may not attend. `"later"` is every token after each key.
         layers: All unless given.
         heads: Only these heads, as `(layer, head)` or `"9.6"`. Give this or `layers`.
+
+    >>> edit = lp.knockout("subject", queries="last", layers=[1, 2])
+    >>> result = lp.logit_lens(model, lp.load_task("capitals", limit=4), {"no subject": edit})
     """
-    one_of("when", when, ("before_softmax", "after_softmax"))
+    one_of("when", when, _SITES)
     if layers is not None and heads is not None:
         raise ValueError("Give layers or heads, not both: a head already names its layer.")
-    chosen = (
-        None
-        if layers is None
-        else tuple(sorted(set(layers if isinstance(layers, Iterable) else [layers])))
-    )
+    chosen = None
+    if layers is not None:
+        chosen = tuple(sorted(set(layers if isinstance(layers, Iterable) else [layers])))
     if chosen == ():
         raise ValueError("No layers were given, so the knockout would do nothing. None means all.")
     later = isinstance(queries, str) and queries == "later"
@@ -63,6 +73,7 @@ class Edges:
     queries: Where | None
 
     def check(self, items: Sequence[Item]) -> None:
+        """Some edge must exist, and every query must keep a key."""
         blocked = False
         for item in items:
             keys = self.keys.among_fed(item)
@@ -116,36 +127,37 @@ class Knockout(Intervention):
     def plan(self, runner: Runner) -> Plan:
         net = runner.net
         net.check_layers(self.layers or ())
+        net.require_attention(self.layers or ())
         net.check_heads(self.heads or ())
+        if self.layers is None and self.heads is None and len(net.attention_layers) < net.n_layers:
+            raise ValueError(
+                f"Knockout in all layers is impossible on {net.name}: its blocks without attention "
+                "heads would still carry the blocked tokens along. To block attention alone, pass "
+                f"layers={net.attention_layers}."
+            )
         heads = self.heads or [
             head for head in net.heads if self.layers is None or head.layer in self.layers
         ]
-        options = ("scores", "mask") if self.when == "before_softmax" else ("pattern", "softmax")
-        site = next((site for site in options if runner.checks.writes(site)), None)
-        if site is None:
-            remedy = " Use when='before_softmax'." if self.when == "after_softmax" else ""
-            raise ValueError(
-                f"Knockout {self.when.replace('_', ' the ')} does not take effect on "
-                f"{net.name}.{remedy}"
+        what = f"Knockout {self.when.replace('_', ' the ')}"
+        edits = tuple(
+            Edit(
+                layer,
+                runner.checks.working_site(layer, _SITES[self.when], what),
+                key=(self.edges, tuple(layer_heads)),
+                change=partial(self._block, layer_heads),
+                markers=self._markers,
             )
-        edits = []
-        for layer in sorted({head.layer for head in heads}):
-            own = sorted(head.head for head in heads if head.layer == layer)
-            edits.append(
-                Edit(
-                    layer, site, (self.edges, tuple(own)), partial(self._block, own), self._markers
-                )
-            )
-        return Plan(tuple(edits), checks=(self.edges.check,))
+            for layer, layer_heads in by_layer(heads).items()
+        )
+        return Plan(edits, checks=(self.edges.check,))
 
     def _block(
         self, heads: list[int], values: Float[Tensor, "batch head query key"], frame: Frame
     ) -> Float[Tensor, "batch head query key"]:
-        chosen = torch.zeros(values.shape[1], 1, 1, dtype=torch.bool)
-        chosen[heads] = True
-        blocked = self.edges.mask(frame, *values.shape[2:])[:, None].to(values.device) & chosen.to(
-            values.device
-        )
+        is_chosen = torch.zeros(values.shape[1], 1, 1, dtype=torch.bool)
+        is_chosen[heads] = True
+        edges = self.edges.mask(frame, *values.shape[2:])
+        blocked = edges[:, None].to(values.device) & is_chosen.to(values.device)
         if self.when == "after_softmax":
             return values.masked_fill(blocked, 0.0)
         values = values.masked_fill(blocked, -torch.inf)

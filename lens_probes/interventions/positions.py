@@ -16,57 +16,67 @@ Positions = str | int | Iterable[str | int] | None
 class Where:
     """Span names, `"last"`, `"answer"` and indices into the prompt; or None for every token."""
 
-    parts: tuple[str | int, ...] | None
+    selectors: tuple[str | int, ...] | None
 
     @classmethod
     def of(cls, positions: Positions) -> Where:
         if positions is None:
             return cls(None)
         given: Any = positions.tolist() if hasattr(positions, "tolist") else positions
-        parts = (
+        selectors = (
             list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         )
-        for part in parts:
-            if isinstance(part, bool) or not isinstance(part, str | Integral):
+        for selector in selectors:
+            if isinstance(selector, bool) or not isinstance(selector, str | Integral):
                 raise TypeError(
-                    f"A position is a span's name, 'last', 'answer' or an integer, not {part!r}."
+                    f"A position is a span's name, 'last', 'answer' or an integer, not {selector!r}."
                 )
-        if not parts:
+        if not selectors:
             raise ValueError(
                 "No positions were given, so the edit would do nothing. None means all."
             )
-        return cls(tuple(part if isinstance(part, str) else int(part) for part in parts))
+        return cls(
+            tuple(
+                selector if isinstance(selector, str) else int(selector) for selector in selectors
+            )
+        )
 
     def __repr__(self) -> str:
-        return repr(None if self.parts is None else list(self.parts))
+        return repr(None if self.selectors is None else list(self.selectors))
+
+    @property
+    def is_everywhere(self) -> bool:
+        return self.selectors is None
 
     @property
     def needs_examples(self) -> bool:
         return any(
-            isinstance(part, str) and part not in ("last", "answer") for part in self.parts or ()
+            isinstance(selector, str) and selector not in ("last", "answer")
+            for selector in self.selectors or ()
         )
 
     def codes(self, item: Item) -> list[int]:
+        """1 for each chosen token of the prompt, and a last entry for all tokens after it."""
         size = item.n_prompt
-        chosen = [int(self.parts is None)] * (size + 1)
-        for part in self.parts or ():
-            if part == "answer":
+        chosen = [int(self.is_everywhere)] * (size + 1)
+        for selector in self.selectors or ():
+            if selector == "answer":
                 chosen[size] = 1
-            elif part == "last":
+            elif selector == "last":
                 chosen[size - 1] = 1
-            elif isinstance(part, str):
-                if part not in item.spans:
+            elif isinstance(selector, str):
+                if selector not in item.spans:
                     raise ValueError(
-                        f"{item.label} has no span {part!r}. Positions can be 'last', 'answer', "
+                        f"{item.label} has no span {selector!r}. Positions can be 'last', 'answer', "
                         f"integers or its spans: {sorted(item.spans)}."
                     )
-                for position in item.spans[part]:
+                for position in item.spans[selector]:
                     chosen[position] = 1
-            elif -size <= part < size:
-                chosen[part % size] = 1
+            elif -size <= selector < size:
+                chosen[selector % size] = 1
             else:
                 raise ValueError(
-                    f"Position {part} does not exist in {item.label}: it has 0-{size - 1}."
+                    f"Position {selector} does not exist in {item.label}: it has 0-{size - 1}."
                 )
         return chosen
 

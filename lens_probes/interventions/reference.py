@@ -1,11 +1,11 @@
-"""Activations of reference examples on the clean model, computed once for all heads."""
+"""Heads' values on reference prompts under the clean model, computed once for all heads."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,84 +14,134 @@ from torch import Tensor
 
 from lens_probes.data.example import Task
 from lens_probes.data.tokens import Item
-from lens_probes.engine.passes import Pass
+from lens_probes.engine.passes import Pass, stages_at
+from lens_probes.engine.plan import Frame, Marker
 from lens_probes.engine.runner import Runner
 
-Kind = Literal["mean", "position_mean", "resample"]
+POOLED = 1  # The row of the mean over all reference tokens. Row 0 serves padding.
 
 
-class Reference:
-    """A table of replacement values, and the row of it that each token takes.
+class PooledMean:
+    """For each layer a table of values, from which every token takes a row.
 
-    Row 1 is the mean over all reference tokens. It also serves tokens after the prompt.
+    Here all tokens take the pooled mean. Subclasses add a run of rows for each group of reference
+    prompts, and say through `codes` which row a token takes.
     """
 
-    table: Float[Tensor, "layer row head d_head"]
+    tables: dict[int, Float[Tensor, "row head d_head"]]
 
     @classmethod
-    def of(cls, runner: Runner, task: Task, site: str, kind: Kind, seed: int) -> Reference:
-        key = ("reference", task.fingerprint, runner.bos, site, kind, seed)
+    def of(cls, runner: Runner, reference: Task, site: str, seed: int = 0) -> Self:
+        key = (cls, reference.fingerprint, runner.bos, site, seed)
         if key not in runner.memo:
-            runner.memo[key] = cls(runner, task, site, kind, seed)
+            runner.memo[key] = cls(runner, reference, site, seed)
         return runner.memo[key]
 
-    def __init__(self, runner: Runner, task: Task, site: str, kind: Kind, seed: int) -> None:
-        self.kind, self.seed, self.name = kind, seed, task.name
-        prompts = runner.encoder.prompts([task])
-        self.items = sorted(
-            (replace(i, reads=tuple(range(i.n_prompt))) for i in prompts), key=lambda i: i.ids
-        )
-        self._first_row: dict[Hashable, int] = {}
-        size = 2
+    def __init__(self, runner: Runner, reference: Task, site: str, seed: int) -> None:
+        self.seed, self.name = seed, reference.name
+        prompts = sorted(runner.encoder.prompts([reference]), key=lambda item: item.ids)
+        self.items = [replace(item, reads=tuple(range(item.n_prompt))) for item in prompts]
+        self.first_row: dict[Hashable, int] = {}
+        n_rows = POOLED + 1
         for item in self.items:
-            for group in self._groups(item):
-                if group not in self._first_row:
-                    self._first_row[group], size = size, size + item.n_prompt
-        net = runner.net
-        sums, counts = torch.zeros(net.n_layers, size, net.n_heads, net.d_head), torch.zeros(size)
+            for group in self.groups(item):
+                if group not in self.first_row:
+                    self.first_row[group], n_rows = n_rows, n_rows + item.n_prompt
+        self.tables = self._average(runner, site, n_rows)
 
-        def read(state: Pass) -> list[Tensor]:
-            return [
-                state.per_read(state.states[site, layer]).float().cpu()
-                for layer in range(net.n_layers)
-            ]
+    @property
+    def markers(self) -> tuple[Marker, ...]:
+        return (self,) if self.first_row else ()
 
-        for indices, readings in runner.run(
-            self.items, runner.plans([()], self.items), read, [site]
-        ):
-            by_item = torch.stack(readings[0]).split(
-                [self.items[i].n_prompt for i in indices], dim=1
-            )
-            for index, values in zip(indices, by_item, strict=True):
-                sums[:, 1] += values.sum(1)
-                counts[1] += values.shape[1]
-                for group in self._groups(self.items[index]):
-                    rows = slice(self._first_row[group], self._first_row[group] + values.shape[1])
-                    sums[:, rows] += values
-                    counts[rows] += 1
-        self.table = sums.div_(counts.clamp(min=1)[:, None, None])
+    def __call__(self, values: Tensor, layer: int, heads: list[int], frame: Frame) -> Tensor:
+        rows = frame.codes(self, values.shape[1]) if self.markers else POOLED
+        return self.tables[layer][:, heads][rows].to(values)
 
-    def _groups(self, item: Item) -> list[Hashable]:
-        """The averages that an item belongs to, the most specific first."""
-        if self.kind == "position_mean":
-            return list(dict.fromkeys([(item.template, item.n_prompt), (None, item.n_prompt)]))
-        return [item.prompt] if self.kind == "resample" else []
+    def groups(self, item: Item) -> list[Hashable]:
+        """The averages, apart from the pooled one, that a prompt belongs to. The most specific first."""
+        return []
 
     def codes(self, item: Item) -> list[int]:
-        size = item.n_prompt
-        if self.kind == "mean":
-            return [1] * (size + 1)
-        if self.kind == "resample":
-            donor = self._donor(item)
-            first = self._first_row[donor.prompt]
-            return [first + min(position, donor.n_prompt - 1) for position in range(size)] + [1]
-        for group in self._groups(item):
-            if group in self._first_row:
-                return [*range(self._first_row[group], self._first_row[group] + size), 1]
+        return [POOLED] * (item.n_prompt + 1)
+
+    def check(self, items: Sequence[Item]) -> None:
+        for item in items:
+            self.codes(item)
+
+    def _average(self, runner: Runner, site: str, n_rows: int) -> dict[int, Tensor]:
+        problems = runner.checks.edit_problems(site)
+        stages = stages_at(site, (i for i in runner.net.attention_layers if i not in problems))
+
+        def read(clean: Pass) -> dict[int, Tensor]:
+            return {
+                stage.layer: clean.per_read(clean.states[stage]).float().cpu() for stage in stages
+            }
+
+        sums: dict[int, Tensor] = {}
+        counts = torch.zeros(n_rows)
+        plans = runner.plans([()], self.items)
+        for indices, readings in runner.run(self.items, plans, read, stages):
+            tokens, rows = self._destinations([self.items[index] for index in indices])
+            counts += rows.bincount(minlength=n_rows)
+            for layer, values in readings[0].items():
+                if layer not in sums:
+                    sums[layer] = torch.zeros(n_rows, *values.shape[1:])
+                sums[layer][POOLED] += values.sum(0)
+                sums[layer].index_add_(0, rows, values[tokens])
+            counts[POOLED] += sum(self.items[index].n_prompt for index in indices)
+        return {
+            layer: total.div_(counts.clamp(min=1)[:, None, None]) for layer, total in sums.items()
+        }
+
+    def _destinations(self, items: Sequence[Item]) -> tuple[Tensor, Tensor]:
+        """Which of these items' tokens, laid end to end, adds to which row of a group."""
+        tokens: list[int] = []
+        rows: list[int] = []
+        offset = 0
+        for item in items:
+            for group in self.groups(item):
+                tokens += range(offset, offset + item.n_prompt)
+                rows += range(self.first_row[group], self.first_row[group] + item.n_prompt)
+            offset += item.n_prompt
+        return torch.tensor(tokens, dtype=torch.long), torch.tensor(rows, dtype=torch.long)
+
+
+class PositionMeans(PooledMean):
+    """A token takes the mean at its position, over the prompts of its length and template."""
+
+    def groups(self, item: Item) -> list[Hashable]:
+        return list(dict.fromkeys([(item.template, item.n_prompt), (None, item.n_prompt)]))
+
+    def codes(self, item: Item) -> list[int]:
+        for group in self.groups(item):
+            if group in self.first_row:
+                first = self.first_row[group]
+                return [*range(first, first + item.n_prompt), POOLED]
         raise ValueError(
             f"per_position needs reference prompts of the same length, and {self.name} has none "
-            f"of {size} tokens like {item.label}. Use per_position=False for unaligned prompts."
+            f"of {item.n_prompt} tokens like {item.label}. Use per_position=False for unaligned "
+            "prompts."
         )
+
+
+class Donors(PooledMean):
+    """A token takes the value at its position in one other prompt, its example's donor."""
+
+    def groups(self, item: Item) -> list[Hashable]:
+        return [item.prompt]
+
+    def codes(self, item: Item) -> list[int]:
+        donor = self._donor(item)
+        first, last = self.first_row[donor.prompt], donor.n_prompt - 1
+        return [first + min(position, last) for position in range(item.n_prompt)] + [POOLED]
+
+    def check(self, items: Sequence[Item]) -> None:
+        if n_unmatched := sum(self._donor(item).n_prompt != item.n_prompt for item in items):
+            warnings.warn(
+                f"{n_unmatched} of {len(items)} prompts have no reference prompt of their length. "
+                "They take values from the nearest in length, position by position from the start.",
+                stacklevel=2,
+            )
 
     def _donor(self, item: Item) -> Item:
         """Another prompt, as alike in length and template as there is. Order does not matter."""
@@ -100,21 +150,10 @@ class Reference:
             raise ValueError(
                 f"Resampling {item.label} needs a reference with some other prompt in it."
             )
-        distances = [(abs(o.n_prompt - item.n_prompt), o.template != item.template) for o in others]
-        least = min(distances)
-        nearest = [
-            other for other, distance in zip(others, distances, strict=True) if distance == least
-        ]
-        return nearest[np.random.default_rng([self.seed, *item.prompt]).integers(len(nearest))]
 
-    def check(self, items: Sequence[Item]) -> None:
-        for item in items:
-            self.codes(item)
-        if self.kind == "resample" and (
-            odd := sum(self._donor(i).n_prompt != i.n_prompt for i in items)
-        ):
-            warnings.warn(
-                f"{odd} of {len(items)} prompts have no reference prompt of their length. They "
-                "take values from the nearest in length, position by position from the start.",
-                stacklevel=2,
-            )
+        def distance(other: Item) -> tuple[int, bool]:
+            return abs(other.n_prompt - item.n_prompt), other.template != item.template
+
+        least = min(map(distance, others))
+        nearest = [other for other in others if distance(other) == least]
+        return nearest[np.random.default_rng([self.seed, *item.prompt]).integers(len(nearest))]

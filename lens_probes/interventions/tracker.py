@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from lens_probes.data.tokens import Item
-from lens_probes.engine.passes import embed
+from lens_probes.engine.blocks import embed
 from lens_probes.engine.plan import Frame, Plan
 from lens_probes.engine.runner import Runner
 from lens_probes.models import user_hooks
@@ -29,10 +29,10 @@ class Tracker:
         self.frame = Frame([], torch.empty(0, 0))
         self._rows: list[list[int]] = []
         self._mask: Tensor | None = None
-        self._idle = set(plan.checks)
-        marks: dict[tuple[int, ...], Any] = {}
+        self._idle = set(plan.checks)  # The edits that have not yet met any of their positions.
+        spans_of: dict[tuple[int, ...], Any] = {}
         for item in items:
-            if plan.markers and marks.setdefault(item.ids, item.spans) != item.spans:
+            if plan.markers and spans_of.setdefault(item.ids, item.spans) != item.spans:
                 raise ValueError(
                     f"The prompt of {item.label} is there twice, with different spans. Apply each by itself."
                 )
@@ -65,17 +65,17 @@ class Tracker:
         known = sorted(
             {self.pad, self.start, *(token for item in self.items for token in item.ids)} - {None}
         )
-        seen: list[Tensor] = []
+        embeddings: list[Tensor] = []
         with (
             self.net.evaluating(),
             user_hooks.bare(self.net),
-            self.net.hooked([("hook_embed", lambda x, hook: seen.append(x))]),
+            self.net.hooked([("hook_embed", lambda x, hook: embeddings.append(x))]),
         ):
             embed(self.net, torch.tensor(known)[:, None])
-        token_of = dict(zip(_prints(seen[0][:, 0]), known, strict=True))
+        token_of = dict(zip(_as_bytes(embeddings[0][:, 0]), known, strict=True))
 
         def note(embedded: Tensor, hook: Any) -> None:
-            self._rows = [[token_of.get(key, -1) for key in _prints(row)] for row in embedded]
+            self._rows = [[token_of.get(key, -1) for key in _as_bytes(row)] for row in embedded]
 
         def enter(resid: Tensor, hook: Any) -> None:
             if not self._rows or (self.frame.positions.shape[1] == resid.shape[1] == 1):
@@ -87,7 +87,12 @@ class Tracker:
         return [("hook_embed", note), (self.net.hook_name(0, "pre"), enter)]
 
     def _update(self, *, step: bool, may_grow: bool) -> None:
-        """`step` says whether a single new token would go on from the last pass."""
+        """Make `frame` describe the pass that is starting.
+
+        Args:
+            step: Whether a single new token would go on from the last pass.
+            may_grow: Whether tokens may yet follow the prompts, so that "answer" can take effect.
+        """
         rows, self._rows = self._rows, []
         if not rows:
             raise ValueError("An edit at positions needs a pass that starts from tokens.")
@@ -98,9 +103,11 @@ class Tracker:
             masks = self._mask.tolist() if self._mask is not None and usable else [None] * len(rows)
             # The longest row has no padding, so it shows whether the prompts start with BOS.
             bos = all(row[0] == self.start for row in rows)
-            found = [self._prompt_in(row, mask, bos) for row, mask in zip(rows, masks, strict=True)]
-            positions = [(torch.arange(len(rows[0])) - first).clamp(min=-1) for first, _ in found]
-            self.frame = Frame([item for _, item in found], torch.stack(positions))
+            prompts = [
+                self._prompt_in(row, mask, bos) for row, mask in zip(rows, masks, strict=True)
+            ]
+            positions = [(torch.arange(len(rows[0])) - first).clamp(min=-1) for first, _ in prompts]
+            self.frame = Frame([item for _, item in prompts], torch.stack(positions))
             for check in self.plan.checks:
                 check([item.extended([0] * may_grow) for item in self.frame.items])
         self._idle = {check for check in self._idle if not _passes(check, self._fed())}
@@ -114,12 +121,13 @@ class Tracker:
         ]
 
     def _prompt_in(self, row: list[int], mask: list[int] | None, bos: bool) -> tuple[int, Item]:
+        """The column in which a padded row's prompt starts, and that prompt."""
         real = [
             i for i, token in enumerate(row) if (token != self.pad if mask is None else mask[i])
         ]
         first, end = (real[0], real[-1] + 1) if real else (0, len(row))
         if mask is None and first and self.pad == self.start and bos:
-            first -= 1
+            first -= 1  # BOS looked like padding.
         if not self.items:
             return first, Item.of(row[first:end], "your input")
         for start in range(first, -1, -1):  # A prompt may begin with what looks like padding.
@@ -137,5 +145,5 @@ def _passes(check: Callable[[Sequence[Item]], None], items: Sequence[Item]) -> b
     return False
 
 
-def _prints(embedded: Float[Tensor, "pos d_model"]) -> list[bytes]:
+def _as_bytes(embedded: Float[Tensor, "pos d_model"]) -> list[bytes]:
     return [row.tobytes() for row in embedded.detach().float().cpu().numpy()]

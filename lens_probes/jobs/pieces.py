@@ -9,19 +9,22 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 
 from lens_probes.data.tokens import Item
-from lens_probes.engine.batches import group
+from lens_probes.engine.grouping import group, group_for_hooks
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.jobs import workers
-from lens_probes.jobs.store import NoDigest, Store, code_digest, digest
+from lens_probes.jobs.digests import NoDigest, code_digest, digest
+from lens_probes.jobs.store import Store
+from lens_probes.jobs.workers import Piece
 from lens_probes.models import user_hooks
 
 Measurement = Callable[..., Arrays]  # (runner, items, plans, **settings) -> [condition, item, ...]
 
-# A piece is one batch under a run of neighbouring conditions, so prefixes and layers stay shared.
-# It repeats the reference pass, which costs about as much as two of its conditions.
+# A piece is one batch under neighbouring conditions, so that prefixes and layers stay shared.
+# Each piece repeats the clean run, which costs about as much as two of its conditions.
 CONDITIONS_PER_PIECE = 36  # On average.
 
 
@@ -34,7 +37,7 @@ def compute(
     together: bool = False,
     **settings: Any,
 ) -> Arrays:
-    """Arrays of `[condition, item, ...]`. The first condition is the reference of the others.
+    """Arrays of `[condition, item, ...]`. The first condition is the clean run of the others.
 
     Args:
         together: Keep all items in each piece, for a measurement of the set as a whole.
@@ -43,64 +46,54 @@ def compute(
     if runner.cache is None and runner.client is None:
         return measurement(runner, items, plans, **settings)
 
-    batches = [list(range(len(items)))] if together else group(items, runner.budget, share=True)
-    pieces = [(batch, run) for run in even_runs(plans, runner.net.n_layers) for batch in batches]
-    store, keys = None, []
-    if (
-        base := cache_key(
-            runner, measurement.__module__, measurement.__name__, settings, conditions[0]
-        )
-    ) is not None:
-        named = [cache_key(runner, condition) for condition in conditions]
-        if None not in named:
-            store = Store(runner.cache or "")
-            keys = [
-                digest([base, [items[i] for i in b], [named[c] for c in run]]) for b, run in pieces
-            ]
-
-    arrays: Arrays = {}
-
-    def place(number: int, piece: Arrays) -> None:
-        batch, run = pieces[number]
-        for name, values in piece.items():
-            if name not in arrays:
-                arrays[name] = np.empty(
-                    (len(conditions), len(items), *values.shape[2:]), values.dtype
-                )
-            skip = int(run != pieces[0][1])  # Every run repeats the reference: keep the first's.
-            arrays[name][np.ix_(run[skip:], batch)] = values[skip:]
-
-    def here(numbers: list[int]) -> Iterator[tuple[int, Arrays]]:
-        for number in numbers:
-            batch, run = pieces[number]
-            yield (
-                number,
-                measurement(runner, [items[i] for i in batch], [plans[c] for c in run], **settings),
-            )
-
-    missing = []
-    for number in range(len(pieces)):
-        if store is not None and (found := store.get(keys[number])) is not None:
-            place(number, found)
+    pieces = _cut(runner, items, plans, together)
+    keys = _piece_keys(runner, measurement, items, conditions, settings, pieces)
+    store = Store(runner.cache) if runner.cache and keys else None
+    assembly = _Assembly(len(conditions), len(items))
+    missing = {}
+    for number, piece in enumerate(pieces):
+        if store and (saved := store.get(keys[number])) is not None:
+            assembly.add(piece, saved)
         else:
-            missing.append(number)
+            missing[number] = piece
+
+    def compute_here() -> Iterator[tuple[int, Arrays]]:
+        for number, piece in missing.items():
+            piece_items = [items[index] for index in piece.items]
+            piece_plans = [plans[index] for index in piece.conditions]
+            yield number, measurement(runner, piece_items, piece_plans, **settings)
+
     if runner.client is None:
-        finished = here(missing)
+        finished = compute_here()
     else:
-        finished = workers.scatter(
-            runner, measurement, items, conditions, {n: pieces[n] for n in missing}, settings
-        )
+        finished = workers.scatter(runner, measurement, items, conditions, missing, settings)
     with runner.progress(len(missing), "pieces") as bar:
-        for number, piece in finished:
-            if store is not None:
-                store.put(keys[number], piece)
-            place(number, piece)
+        for number, arrays in finished:
+            if store:
+                store.put(keys[number], arrays)
+            assembly.add(pieces[number], arrays)
             bar.update()
-    return arrays
+    return assembly.arrays
+
+
+def cache_key(runner: Runner, *inputs: Any) -> str | None:
+    """A key for these inputs on this model, or None if they are not to be cached."""
+    if runner.cache is None:
+        return None
+    try:
+        if own_code := user_hooks.own_code(runner.net):
+            raise NoDigest(f"the model carries hooks or modules of yours ({own_code[0]})")
+        inputs_key = digest(inputs)
+    except NoDigest as reason:
+        warnings.warn(f"Not cached, since a change would go unnoticed: {reason}.", stacklevel=2)
+        return None
+    device = runner.net.device.type
+    autocast = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
+    return digest([code_digest(), runner.checksum, runner.bos, autocast, inputs_key])
 
 
 def even_runs(plans: Sequence[Plan], n_layers: int) -> list[list[int]]:
-    """Indices of neighbouring plans, each run led by the reference and about as much work.
+    """Indices of neighbouring plans, each run led by the clean one and about as much work.
 
     Runs of one length would leave workers idle, since a late layer's heads cost little.
     """
@@ -113,19 +106,59 @@ def even_runs(plans: Sequence[Plan], n_layers: int) -> list[list[int]]:
     costs = np.array([cost(*pair) for pair in pairwise(plans)])
     if len(costs) <= CONDITIONS_PER_PIECE:
         return [list(range(len(plans)))]
-    count = math.ceil(len(costs) / CONDITIONS_PER_PIECE)
-    run_of = (costs.cumsum() - 1) * count // costs.sum()
+    n_runs = math.ceil(len(costs) / CONDITIONS_PER_PIECE)
+    run_of = (costs.cumsum() - 1) * n_runs // costs.sum()
     return [[0, *(1 + np.flatnonzero(run_of == run)).tolist()] for run in np.unique(run_of)]
 
 
-def cache_key(runner: Runner, *inputs: Any) -> str | None:
-    """A key for these inputs on this model, or None if they are not to be cached."""
-    if runner.cache is None:
-        return None
+def _cut(
+    runner: Runner, items: Sequence[Item], plans: Sequence[Plan], together: bool
+) -> list[Piece]:
+    if together:
+        batches = [list(range(len(items)))]
+    elif any(plan.hooks for plan in plans) or user_hooks.own_code(runner.net):
+        batches = group_for_hooks(items, runner.budget)
+    else:
+        batches = group(items, runner.budget, share=True)
+    return [Piece(batch, run) for run in even_runs(plans, runner.net.n_layers) for batch in batches]
+
+
+def _piece_keys(
+    runner: Runner,
+    measurement: Measurement,
+    items: Sequence[Item],
+    conditions: Sequence[Condition],
+    settings: dict[str, Any],
+    pieces: list[Piece],
+) -> list[str]:
+    """A key for each piece, or none at all if anything in them is not to be cached."""
+    base = cache_key(runner, measurement.__module__, measurement.__name__, settings)
+    if base is None:
+        return []
     try:
-        if user_hooks.attached(runner.net) or user_hooks.torch_hooks(runner.net):
-            raise NoDigest("the model carries hooks of yours")
-        return digest([code_digest(), runner.checksum, runner.bos, inputs])
-    except NoDigest as reason:
-        warnings.warn(f"Not cached, since a change would go unnoticed: {reason}.", stacklevel=2)
-        return None
+        condition_keys = [digest(condition) for condition in conditions]
+    except NoDigest:
+        cache_key(runner, list(conditions))  # Warns of the cause.
+        return []
+    return [
+        digest(
+            [base, [items[i] for i in piece.items], [condition_keys[i] for i in piece.conditions]]
+        )
+        for piece in pieces
+    ]
+
+
+class _Assembly:
+    """The arrays of a measurement, filled piece by piece in any order."""
+
+    def __init__(self, n_conditions: int, n_items: int) -> None:
+        self.shape = (n_conditions, n_items)
+        self.arrays: Arrays = {}
+
+    def add(self, piece: Piece, arrays: Arrays) -> None:
+        # Every piece repeats the clean run. Keep one copy, the same whichever finishes first.
+        skip = 0 if piece.conditions[1:2] in ([], [1]) else 1
+        for name, values in arrays.items():
+            if name not in self.arrays:
+                self.arrays[name] = np.empty(self.shape + values.shape[2:], values.dtype)
+            self.arrays[name][np.ix_(piece.conditions[skip:], piece.items)] = values[skip:]

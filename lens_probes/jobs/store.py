@@ -5,59 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 import uuid
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import torch
 
-from lens_probes.data.example import Task
 from lens_probes.engine.runner import Arrays
-
-
-class NoDigest(TypeError):
-    """A user's function may depend on anything at all, so no key can stand for it."""
-
-
-def digest(value: Any) -> str:
-    """A key that differs whenever the value does."""
-    if isinstance(value, torch.Tensor):
-        raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        parts = [str(value.dtype), str(value.shape), hashlib.sha256(raw.data).hexdigest()]
-    elif isinstance(value, np.ndarray):
-        return digest(torch.tensor(value))
-    elif isinstance(value, Task):
-        parts = [value.fingerprint]
-    elif value is None or isinstance(value, str | int | float | np.generic):
-        parts = [repr(value)]
-    elif is_dataclass(value) and not isinstance(value, type):
-        parts = [digest(getattr(value, field.name)) for field in fields(value) if field.compare]
-    elif isinstance(value, Mapping):
-        parts = sorted(digest(pair) for pair in value.items())
-    elif isinstance(value, list | tuple):
-        parts = [repr(part) if type(part) is int else digest(part) for part in value]
-    else:
-        raise NoDigest(f"{getattr(value, '__name__', type(value).__name__)} is your own code")
-    return hashlib.sha256(repr((type(value).__name__, parts)).encode()).hexdigest()
-
-
-@cache
-def code_digest() -> str:
-    """Stands for the code that computes, so that an upgrade never meets a stale piece."""
-    from importlib.metadata import version
-
-    package = Path(__file__).parents[1]
-    rooms = ("data", "models", "engine", "jobs", "interventions", "readouts", "studies")
-    sources = [
-        path.read_text("utf-8") for room in rooms for path in sorted((package / room).rglob("*.py"))
-    ]
-    return digest(
-        [sources, [version(name) for name in ("torch", "transformers", "transformer-lens")]]
-    )
 
 
 class Store:

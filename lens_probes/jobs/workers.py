@@ -8,8 +8,9 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,42 +23,63 @@ _lock = threading.Lock()  # Hooks belong to the model, so a worker's threads tak
 _loaded: dict[str, Runner] = {}
 
 
+class Piece(NamedTuple):
+    """One batch of items under some of the conditions, both by index. The clean run leads."""
+
+    items: list[int]
+    conditions: list[int]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What all pieces of one measurement have in common. A worker gets it once."""
+
+    measurement: Callable[..., Arrays]
+    conditions: Sequence[Condition]
+    settings: Mapping[str, Any]
+    loading: dict[str, Any]
+    checksum: str
+    run_options: dict[str, Any]
+
+
 def scatter(
     runner: Runner,
     measurement: Callable[..., Arrays],
     items: Sequence[Item],
     conditions: Sequence[Condition],
-    pieces: Mapping[int, tuple[list[int], list[int]]],
+    pieces: Mapping[int, Piece],
     settings: Mapping[str, Any],
 ) -> Iterator[tuple[int, Arrays]]:
-    """Yield the pieces as they finish. Each names its items and its conditions by index."""
+    """Yield each piece's number and arrays as it finishes."""
     from distributed import as_completed
 
-    if user_hooks.attached(runner.net) or user_hooks.torch_hooks(runner.net):
+    if own_code := user_hooks.own_code(runner.net):
         raise ValueError(
-            "The workers' models would lack the hooks on yours. Pass them as interventions."
+            f"The workers' models would lack the hooks on yours ({own_code[0]}). Pass them as "
+            "interventions."
         )
     client = runner.client
-    setup = (recipe(runner.net), runner.checksum, runner.bos, runner.fast, runner.budget)
+    run_options = {"bos": runner.bos, "fast": runner.fast, "batch_tokens": runner.budget}
+    job = _Job(measurement, conditions, settings, recipe(runner.net), runner.checksum, run_options)
     # A task rather than scattered data, so that the scheduler can make it again if a worker dies.
-    shared = client.submit(_Parcel.open, _Parcel((setup, conditions, settings)), pure=False)
-    run_id = uuid.uuid4().hex
+    shared_job = client.submit(_Parcel.open, _Parcel(job), pure=False)
     # Dask queues tasks only past two a thread. Until then it would heap them all on the worker
-    # that holds `shared`, so those get a hint.
+    # that holds the job, so the first tasks each name a preferred worker.
     threads = client.nthreads()
-    hints = islice(cycle(threads), 2 * sum(threads.values()))
-    futures = {
-        client.submit(
+    preferred = islice(cycle(threads), 2 * sum(threads.values()))
+    run_id, futures = uuid.uuid4().hex, {}
+    for number, piece in pieces.items():
+        worker = next(preferred, None)
+        future = client.submit(
             _work,
-            measurement,
-            shared,
-            _Parcel([items[i] for i in batch]),
-            run,
+            shared_job,
+            _Parcel([items[index] for index in piece.items]),
+            piece.conditions,
             key=f"piece-{run_id}-{number}",
-            **({"workers": hint, "allow_other_workers": True} if (hint := next(hints, "")) else {}),
-        ): number
-        for number, (batch, run) in pieces.items()
-    }
+            workers=worker,
+            allow_other_workers=worker is not None,
+        )
+        futures[future] = number
     try:
         for future in as_completed(list(futures), loop=client.loop):
             yield futures.pop(future), future.result()
@@ -150,22 +172,26 @@ class _Parcel:
         return self
 
 
-def _work(
-    measurement: Callable[..., Arrays], shared: _Parcel, items: _Parcel, run: list[int]
-) -> Arrays:
-    (loading, checksum, bos, fast, budget), conditions, settings = shared.content
+def _work(shared_job: _Parcel, items: _Parcel, condition_indices: list[int]) -> Arrays:
+    """Runs on a worker."""
+    job: _Job = shared_job.content
     with _lock:
-        if checksum not in _loaded:
-            _loaded.clear()
-            fresh = Runner(load_model(**loading), bos=bos)
-            if fresh.checksum != checksum:
-                raise ValueError(
-                    f"The workers loaded {loading['name_or_folder']}, but your model differs from "
-                    "it. Load yours with lens_probes.load_model, and pass changes as interventions."
-                )
-            _loaded[checksum] = fresh
-        runner = Runner(_loaded[checksum].net.model, bos=bos, fast=fast, batch_tokens=budget)
-        runner.memo, runner.silent = _loaded[checksum].memo, True
-        return measurement(
-            runner, items.content, runner.plans([conditions[c] for c in run]), **settings
-        )
+        first_runner = _runner_for(job)
+        runner = Runner(first_runner.net.model, **job.run_options)
+        runner.memo, runner.silent = first_runner.memo, True
+        plans = runner.plans([job.conditions[index] for index in condition_indices])
+        return job.measurement(runner, items.content, plans, **job.settings)
+
+
+def _runner_for(job: _Job) -> Runner:
+    """Load the model unless this worker holds it already, and make sure that it is the caller's."""
+    if job.checksum not in _loaded:
+        _loaded.clear()
+        runner = Runner(load_model(**job.loading), **job.run_options)
+        if runner.checksum != job.checksum:
+            raise ValueError(
+                f"The workers loaded {job.loading['name_or_folder']}, but your model differs from "
+                "it. Load yours with lens_probes.load_model, and pass changes as interventions."
+            )
+        _loaded[job.checksum] = runner
+    return _loaded[job.checksum]

@@ -1,1 +1,1 @@
-"""The only code that knows TransformerLens versions, hook names and weight layouts."""
+"""One interface, `Network`, over both TransformerLens model classes."""

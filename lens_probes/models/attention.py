@@ -1,54 +1,17 @@
-"""Attention's side doors: the key-value cache, and ways into bridges that ignore hooks there."""
+"""Ways to edit attention on bridges that ignore what a hook writes to its scores or pattern."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Int
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lens_probes.models.network import Network
-
-
-class KeyValueCache:
-    """The model's own cache for a left-padded batch. It keeps every key, in sliding windows too."""
-
-    def __init__(self, net: Network, batch: int) -> None:
-        self.net = net
-        if net.is_bridge:
-            from transformers import DynamicCache
-
-            self.store = DynamicCache()
-            forward = net.model.original_model.forward
-            self._takes_positions = "position_ids" in inspect.signature(forward).parameters
-        else:
-            from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
-
-            self.store = TransformerLensKeyValueCache.init_cache(net.cfg, net.device, batch)
-
-    def arguments(self, positions: Int[Tensor, "batch key"], n_new: int) -> dict[str, Any]:
-        """Arguments for a pass over the last `n_new` columns. Padding has position -1."""
-        positions = positions.to(self.net.device)
-        mask = (positions >= 0).long()
-        if not self.net.is_bridge:
-            return {"past_kv_cache": self.store, "attention_mask": mask[:, -n_new:]}
-        options = {"past_key_values": self.store, "use_cache": True, "attention_mask": mask}
-        if self._takes_positions:
-            options["position_ids"] = positions[:, -n_new:].clamp(min=0)
-        return options
-
-    def keep(self, rows: Int[Tensor, "kept"]) -> None:
-        if self.net.is_bridge:
-            self.store.batch_select_indices(rows)
-            return
-        self.store.previous_attention_mask = self.store.previous_attention_mask[rows]
-        for entry in self.store.entries:
-            entry.past_keys, entry.past_values = entry.past_keys[rows], entry.past_values[rows]
 
 
 @contextmanager
@@ -69,21 +32,27 @@ def editing_mask(net: Network, layer: int, edit: Callable[[Tensor], Tensor]) -> 
 
 
 @contextmanager
-def editing_softmax(net: Network, layer: int, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Edit the pattern, as `[batch, head, query, key]`, as it leaves this attention's softmax."""
+def editing_softmax(
+    net: Network, layer: int, edit: Callable[[Tensor], Tensor], *, before: bool = False
+) -> Iterator[None]:
+    """Edit what leaves this attention's softmax, or what enters it, as `[batch, head, query, key]`."""
 
     class Editing(TorchFunctionMode):
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            output = func(*args, **(kwargs or {}))
-            return edit(output) if func is nn.functional.softmax and output.ndim == 4 else output
+            kwargs = kwargs or {}
+            if func is not nn.functional.softmax or args[0].ndim != 4:
+                return func(*args, **kwargs)
+            if before:
+                return func(edit(args[0]), *args[1:], **kwargs)
+            return edit(func(*args, **kwargs))
 
     def leave(*_: Any) -> None:
         inside.close()
 
     def enter(*_: Any) -> None:
-        leave()  # Ctrl-C skips even an always_call hook.
+        leave()  # In case Ctrl-C ended the last call, which skips even an always_call hook.
         inside.enter_context(Editing())
 
     attention = net.blocks[layer].attn
@@ -95,8 +64,12 @@ def editing_softmax(net: Network, layer: int, edit: Callable[[Tensor], Tensor]) 
         yield
 
 
-# Sites that no hook point serves, and what edits each.
-SIDE_DOORS = {"mask": editing_mask, "softmax": editing_softmax}
+# The sites that have no hook point, and the function that attaches an edit at each.
+SITES_WITHOUT_HOOKS: dict[str, Callable[..., AbstractContextManager[None]]] = {
+    "mask": editing_mask,
+    "softmax_input": partial(editing_softmax, before=True),
+    "softmax_output": editing_softmax,
+}
 
 
 def continues_cache(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,120 +14,164 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_probes.models import user_hooks, weights
-from lens_probes.models.loading import load_model, quietly, read_config, recipe
+from lens_probes.models import user_hooks, vocabulary, weights
+from lens_probes.models.careful_loading import load_complete, no_installs, quietly
+from lens_probes.models.loading import load_model, read_config, recipe, require_checkpoint
+from lens_probes.models.matrices import Matrix, Slot
 from lens_probes.models.network import Network
-from lens_probes.models.weights import Matrix, Slot
+from lens_probes.models.wrapping import wrap
 
-_TOKENS = torch.arange(3, 19)[None]
+LogProbs = Float[Tensor, "1 pos vocab"]
+_SAMPLE_LENGTH = 16
 
 
-def write_checkpoint(net: Network, matrices: Mapping[Slot, Tensor], folder: Path) -> Path:
-    """Save the model with these matrices in place of its own."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    weights.require_unprocessed(net)
+def write_checkpoint(
+    net: Network, matrices: Mapping[Slot, Tensor], expected: LogProbs, folder: Path
+) -> None:
+    """Save the model with these matrices in place of its own, if it then gives `expected`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(
             f"{folder} is not an empty folder. A checkpoint is never written over files."
         )
-    expected = _log_probs(net, matrices)
-    bridge = net
-    if not net.is_bridge:  # A HookedTransformer has forgotten the checkpoint's layout.
-        loading: dict[str, Any] = {**recipe(net), "backend": "bridge", "device": "cpu"}
-        bridge = Network(load_model(**loading))
+    bridge = _with_hugging_face_inside(net)
     with quietly():
-        hf = AutoModelForCausalLM.from_config(
-            copy.deepcopy(bridge.hf_config), dtype=net.dtype, attn_implementation="eager"
-        )
-        wrapped = torch.nn.Module.state_dict(bridge.model.original_model)
-        state = {name.replace("._original_component", ""): value for name, value in wrapped.items()}
-        hf.load_state_dict(
-            {name: state[name] for name in hf.state_dict() if name in state}, strict=False
-        )
-        stored = {name: value for name, value in hf.state_dict().items() if value.ndim == 2}
-        for layer in range(net.n_layers):
-            own = [value for name, value in stored.items() if f".{layer}." in name]
-            for matrix in weights.matrices(bridge, layer):
-                if any((layer, role) in matrices for role in matrix.roles):
-                    _overwrite(own, bridge, matrix, matrices)
+        hf_model = _plain_copy(bridge)
+        for matrix in weights.matrices(net):
+            # Write all matrices: the user may have changed some, which the copy would not show.
+            new = [matrices.get(slot, weights.read(net, slot)).cpu() for slot in matrix.slots]
+            _overwrite(hf_model, bridge, matrix, new)
         with torch.no_grad():
-            found = hf.eval()(_TOKENS).logits.float().log_softmax(-1)
-        if not _agree(found, expected, net.dtype):
+            exported = hf_model.eval()(_sample(net)).logits.float().log_softmax(-1)
+        if not _agree(exported, expected, net.dtype):
             raise ValueError(
-                f"Cannot export {net.name}: the checkpoint would not give the model's output."
+                f"Cannot export {net.name}: the checkpoint would not give the edited model's output."
             )
-        hf.config.output_attentions = False
-        hf.generation_config = bridge.model.original_model.generation_config
-        source = net.model.tokenizer.name_or_path
-        # TransformerLens's copy of the tokenizer always adds BOS; the original may not.
-        tokenizer = AutoTokenizer.from_pretrained(source) if source else net.model.tokenizer
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = Path(scratch, "checkpoint")
-            hf.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-            os.replace(draft, folder)
-    return folder
+        _save(hf_model, _original_tokenizer(net), folder.resolve())
 
 
 def read_checkpoint(net: Network, folder: Path) -> dict[Slot, Tensor]:
     """The block matrices in which a checkpoint of this model differs from it."""
-    from transformer_lens.model_bridge import TransformerBridge
-    from transformers import AutoModelForCausalLM
-
-    weights.require_unprocessed(net)
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{folder} is not a checkpoint folder: it has no config.json.")
+    weights.require_plain_weights(net)
+    require_checkpoint(folder)
+    other = _open_beside(net, folder)
     refusal = f"{folder} is a checkpoint of another model than {net.name}"
-    with quietly():
-        stored = read_config(str(folder)).dtype or torch.float32
-        hf = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=net.dtype, attn_implementation="eager", weights_only=True
-        )
-        tokenizer = copy.deepcopy(net.model.tokenizer)
-        other = Network(
-            TransformerBridge.boot_transformers(
-                str(folder), hf_model=hf, tokenizer=tokenizer, dtype=net.dtype, device="cpu"
-            )
-        )
-    slots = weights.slots(net)
-    if weights.slots(other) != slots or any(
-        weights.read(other, s).shape != weights.read(net, s).shape for s in slots
-    ):
+    if _shapes(other) != _shapes(net):
         raise ValueError(f"{refusal}: its matrices have other shapes.")
-    coarsest = min(stored, net.dtype, key=lambda dtype: dtype.itemsize)
+    stored_dtype = read_config(str(folder)).dtype or torch.float32
+    coarsest = min(stored_dtype, net.dtype, key=lambda dtype: dtype.itemsize)
     changed = {}
-    for slot in slots:
-        found, own = weights.read(other, slot), weights.read(net, slot).cpu()
-        differs = found.to(coarsest) != own.to(coarsest)  # Rounding on saving is no change.
+    for slot in weights.slots(net):
+        theirs, ours = weights.read(other, slot), weights.read(net, slot).cpu()
+        differs = theirs.to(coarsest) != ours.to(coarsest)  # Rounding on saving is no change.
         if differs.any():
-            changed[slot] = torch.where(differs, found, own)
-    if not _agree(_log_probs(other, {}), _log_probs(net, changed), coarsest):
-        raise ValueError(f"{refusal}: it differs in more than the blocks' matrices.")
+            changed[slot] = torch.where(differs, theirs, ours)
+    if not _agree(_log_probs(other, {}, _sample(net)), sample_log_probs(net, changed), coarsest):
+        raise ValueError(f"{refusal}: it differs in more than the matrices that can be pruned.")
     return changed
 
 
-def _overwrite(
-    stored: list[Tensor], bridge: Network, matrix: Matrix, new: Mapping[Slot, Tensor]
-) -> None:
-    """Find a matrix among a block's stored tensors by its old values, whatever their layout."""
-    old = [weights.read(bridge, (matrix.layer, role)).cpu() for role in matrix.roles]
-    fresh = [
-        new.get((matrix.layer, role), part) for role, part in zip(matrix.roles, old, strict=True)
-    ]
+def sample_log_probs(
+    net: Network, matrices: Mapping[Slot, Tensor], edits: Callable[[], Any] | None = None
+) -> LogProbs:
+    """The model's output on a sample text, with these matrices and inside the context `edits()`."""
+    return _log_probs(net, matrices, _sample(net), edits)
 
-    def by_head(parts: list[Tensor]) -> Tensor:
+
+def _sample(net: Network) -> Tensor:
+    return torch.tensor([vocabulary.sample_text(net, min(_SAMPLE_LENGTH, net.n_ctx))])
+
+
+def _log_probs(
+    net: Network,
+    matrices: Mapping[Slot, Tensor],
+    tokens: Tensor,
+    edits: Callable[[], Any] | None = None,
+) -> LogProbs:
+    with (
+        net.evaluating(),
+        user_hooks.bare(net),
+        weights.swapped(net, matrices, park=True),
+        net.hooked([]) if edits is None else edits(),
+    ):
+        return net(tokens).float().log_softmax(-1).cpu()
+
+
+def _agree(first: LogProbs, second: LogProbs, dtype: torch.dtype) -> bool:
+    """Whether two outputs differ by no more than this precision explains."""
+    tolerance = {torch.bfloat16: 0.25, torch.float16: 0.05}.get(dtype, 0.003)
+    return first.shape == second.shape and bool((first - second).abs().mean() <= tolerance)
+
+
+def _shapes(net: Network) -> dict[Slot, torch.Size]:
+    return {slot: weights.read(net, slot).shape for slot in weights.slots(net)}
+
+
+def _open_beside(net: Network, folder: Path) -> Network:
+    """Another checkpoint on the CPU, with this model's dtype and tokenizer."""
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformers import AutoModelForCausalLM
+
+    with quietly(), no_installs():
+        hf_model = load_complete(
+            AutoModelForCausalLM, folder, dtype=net.dtype, attn_implementation="eager"
+        )
+        tokenizer = copy.deepcopy(net.model.tokenizer)
+        return wrap(
+            TransformerBridge.boot_transformers(
+                str(folder), hf_model=hf_model, tokenizer=tokenizer, dtype=net.dtype, device="cpu"
+            )
+        )
+
+
+def _with_hugging_face_inside(net: Network) -> Network:
+    """A HookedTransformer has forgotten its checkpoint's layout, so load that again as a bridge."""
+    if net.hf_config is not None:
+        return net
+    if not net.cfg.original_architecture or net.backend == "bridge":
+        raise ValueError(
+            f"Cannot export {net.name}: it is a model of TransformerLens's own, which has no "
+            "Hugging Face architecture."
+        )
+    return wrap(load_model(**recipe(net) | {"backend": "bridge", "device": "cpu"}))
+
+
+def _plain_copy(bridge: Network) -> Any:
+    """The Hugging Face model without the bridge's wrappers, which cannot be saved."""
+    from transformers import AutoModelForCausalLM
+
+    hf_model = AutoModelForCausalLM.from_config(
+        copy.deepcopy(bridge.hf_config), dtype=bridge.dtype, attn_implementation="eager"
+    )
+    wrapped = torch.nn.Module.state_dict(bridge.model.original_model)
+    state = {name.replace("._original_component", ""): value for name, value in wrapped.items()}
+    hf_model.load_state_dict(state, strict=False)
+    hf_model.config.output_attentions = False
+    hf_model.generation_config = bridge.generation_config
+    return hf_model
+
+
+def _overwrite(hf_model: Any, bridge: Network, matrix: Matrix, new: list[Tensor]) -> None:
+    """Find a matrix among a block's stored tensors by its old values, whatever their layout."""
+    old = [weights.read(bridge, slot).cpu() for slot in matrix.slots]
+    if all(map(torch.equal, old, new)):
+        return
+
+    def head_by_head(parts: list[Tensor]) -> Tensor:
         return rearrange(parts, "part (head d) i -> (head part d) i", head=bridge.n_heads)
 
-    layouts: list[Any] = (
-        [torch.cat, by_head] if len(old) == 3 and old[0].shape == old[1].shape else [torch.cat]
-    )
+    layouts: list[Any] = [torch.cat]
+    if len(old) == 3 and old[0].shape == old[1].shape:
+        layouts.append(head_by_head)  # How GPT-NeoX and BLOOM fuse q, k and v.
+    stored = [
+        tensor
+        for name, tensor in hf_model.state_dict().items()
+        if tensor.ndim == 2 and f".{matrix.layer}." in name
+    ]
     for layout in layouts:
         wanted = layout(old)
         for view in (view for tensor in stored for view in (tensor, tensor.T)):
             if view.shape == wanted.shape and torch.equal(view, wanted):
-                view.copy_(layout(fresh))
+                view.copy_(layout(new))
                 return
     raise ValueError(
         f"Cannot export {bridge.name}: {matrix.name} of layer {matrix.layer} is not in its "
@@ -135,12 +179,21 @@ def _overwrite(
     )
 
 
-def _log_probs(net: Network, matrices: Mapping[Slot, Tensor]) -> Float[Tensor, "1 pos vocab"]:
-    with net.evaluating(), user_hooks.bare(net), weights.swapped(net, matrices, park=True):
-        return net(_TOKENS).float().log_softmax(-1).cpu()
+def _original_tokenizer(net: Network) -> Any:
+    """TransformerLens's copy of the tokenizer always adds BOS. The original may not."""
+    from transformers import AutoTokenizer
+
+    source = net.model.tokenizer.name_or_path
+    if not source:
+        return net.model.tokenizer
+    return AutoTokenizer.from_pretrained(source, revision=recipe(net).get("revision"))
 
 
-def _agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two sets of log-probabilities differ by no more than this precision explains."""
-    tolerance = {torch.bfloat16: 0.25, torch.float16: 0.05}.get(dtype, 0.003)
-    return first.shape == second.shape and bool((first - second).abs().mean() <= tolerance)
+def _save(hf_model: Any, tokenizer: Any, folder: Path) -> None:
+    """Write beside the folder and rename, so that it is never there in part."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        draft = Path(scratch, "checkpoint")
+        hf_model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        os.replace(draft, folder)

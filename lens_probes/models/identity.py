@@ -1,105 +1,164 @@
-"""Tell one model from another."""
+"""Tell whether probes, a tuned lens or pruned weights were made with this model.
+
+They stay valid in another dtype and in the other model class, so `checksum` is too strict. A
+signature holds two things instead:
+
+- Hashes of the weights after rounding to bfloat16, and to float16. A float32 model and its
+  half-precision copy have one of the two in common.
+- A sketch: a few random projections of each matrix, compared within rounding. It decides where no
+  hash can agree: between bfloat16 and float16, and for processed weights, whose last bits depend on
+  the arithmetic that folded them.
+"""
 
 from __future__ import annotations
 
-import hashlib
-from contextlib import suppress
-from pathlib import Path
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import try_to_load_from_cache
+import xxhash
+from jaxtyping import Float
+from torch import Tensor
 
-from lens_probes.models import weights
-from lens_probes.models.loading import recipe
+from lens_probes.models import loading, weights
+from lens_probes.models.checksum import tensor_hash
 from lens_probes.models.network import Network
-from lens_probes.models.vocabulary import end_tokens
+
+Signature = dict[str, Any]  # Stored as JSON.
+
+_HALVES = ("bfloat16", "float16")
+_PROJECTIONS = 4
+_SKETCH_TOLERANCE = 0.03  # Of a matrix's norm. Rounding to bfloat16 moves a projection by 0.002.
 
 
 def describe(net: Network) -> dict[str, Any]:
     """What a result records about its model."""
     return {
         "name": net.name,
-        "revision": _revision(net),
-        "backend": "bridge" if net.is_bridge else "hooked",
-        "weight_processing": "processed" if weights.is_processed(net) else "none",
-        "dtype": str(net.dtype).removeprefix("torch."),
+        "revision": loading.commit(net),
+        "backend": net.backend,
+        "weight_processing": "processed" if net.is_processed else "none",
+        "dtype": _dtype_name(net),
         "device": net.device.type,
         "n_layers": net.n_layers,
         "n_heads": net.n_heads,
     }
 
 
-def _revision(net: Network) -> str | None:
-    """The hub commit that the download cache holds for this model; None for a folder."""
-    asked = recipe(net).get("revision")
-    if not Path(net.name).exists():
-        with suppress(ValueError):
-            path = try_to_load_from_cache(net.name, "config.json", revision=asked)
-            if isinstance(path, str):
-                return Path(path).parent.name
-    return asked
+def signature(net: Network, *, hashed: bool = True) -> Signature:
+    """Without `hashed` it holds the sketch alone, which copies no weights off a GPU."""
+    made_with = {
+        "name": net.name,
+        "processed": net.is_processed,
+        "sample": _sample(net),
+        "sketch": _sketch(net).tolist(),
+    }
+    if hashed and not net.is_processed:
+        made_with |= {
+            "dtype": _dtype_name(net),
+            "layout": _layout(net),
+            "matrices": {half: _hash_of_matrices(net, half) for half in _HALVES},
+            "others": {half: _hash_of_others(net, half) for half in _HALVES},
+        }
+    return made_with
 
 
-def signature(net: Network) -> dict[str, Any]:
-    """A sample of the weights that is the same in both model classes, and nearly so in any dtype."""
+def require_same(net: Network, made_with: Signature, what: str) -> None:
+    """Refuse something that was made with another model, even one of the same shape."""
+    if net.is_processed != made_with["processed"]:
+        state = "processed" if made_with["processed"] else "unprocessed"
+        raise ValueError(
+            f"{what} belong to {made_with['name']} with {state} weights. Load it that way."
+        )
+    if "sketch" in made_with:
+        is_same = _sketches_agree(net, made_with) and _hashes_agree(net, made_with)
+    else:
+        is_same = _samples_agree(net, made_with)
+    if not is_same:
+        raise ValueError(
+            f"{what} belong to another model ({made_with['name']}): {net.name} has other weights."
+        )
+
+
+def _hashes_agree(net: Network, made_with: Signature) -> bool:
+    if "matrices" not in made_with or {made_with["dtype"], _dtype_name(net)} == set(_HALVES):
+        return True
+    same_layout = made_with["layout"] == _layout(net)
+    return any(
+        made_with["matrices"][half] == _hash_of_matrices(net, half)
+        and (not same_layout or made_with["others"][half] == _hash_of_others(net, half))
+        for half in _HALVES
+    )
+
+
+def _hash_of_matrices(net: Network, half: str) -> str:
+    """The blocks' matrices, which are the same numbers in both model classes."""
+    dtype = loading.DTYPES[half]
+    hashes = [tensor_hash(weights.read(net, slot), dtype) for slot in weights.slots(net)]
+    return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
+
+
+def _hash_of_others(net: Network, half: str) -> str:
+    """Embeddings, norms, biases and experts, which each model class stores in its own way."""
+    dtype = loading.DTYPES[half]
+    done = {id(net.parameter(slot)) for slot in weights.slots(net)}
+    others = {id(p): p for m in net.modules() for p in m.parameters(recurse=False)}
+    hashes = [tensor_hash(p, dtype) for key, p in others.items() if key not in done]
+    return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
+
+
+def _layout(net: Network) -> str:
+    """Models with the same layout hold the same list of parameters."""
+    return f"{net.backend} {version('transformer-lens')} {version('transformers')}"
+
+
+def _sketches_agree(net: Network, made_with: Signature) -> bool:
+    now, then = _sketch(net), np.array(made_with["sketch"])
+    if now.shape != then.shape:
+        return False
+    norms = then[:, :1]
+    return bool((np.abs(now - then) <= _SKETCH_TOLERANCE * norms).all())
+
+
+def _sketch(net: Network) -> Float[np.ndarray, "matrix 1+projection"]:
+    rows = [_project(weights.read(net, slot)) for slot in weights.slots(net)]
+    embedding = _project(next(net.model.embed.parameters()).data)
+    # A HookedTransformer may fold a constant factor into its embedding.
+    rows.append(embedding / embedding[0].clamp(min=1e-30))
+    return torch.stack(rows).double().numpy()
+
+
+def _project(matrix: Float[Tensor, "out in"]) -> Float[Tensor, "1+projection"]:
+    """The norm of W, then uᵀWv for fixed random signs u and v. Each is about as large as the norm."""
+    # RandomState promises the same numbers in every version of NumPy.
+    coins = np.random.RandomState(0).randint(2, size=(sum(matrix.shape), _PROJECTIONS))
+    signs = torch.tensor(2.0 * coins - 1, dtype=torch.float32).to(matrix.device)
+    left, right = signs.split(list(matrix.shape))
+    squares, projections = 0, 0
+    for rows, left_rows in zip(matrix.split(4096), left.split(4096), strict=True):
+        rows = rows.float()
+        squares += torch.linalg.vector_norm(rows, dim=1).square().sum()
+        projections += (left_rows * (rows @ right)).sum(0)
+    return torch.cat([torch.as_tensor(squares).sqrt()[None], torch.as_tensor(projections)]).cpu()
+
+
+def _samples_agree(net: Network, made_with: Signature) -> bool:
+    """For files from version 0.1, which hold nothing else."""
+    now, then = _sample(net), made_with["sample"]
+    return len(now) == len(then) and np.allclose(now, then, rtol=0.01, atol=1e-6)
+
+
+def _sample(net: Network) -> list[float]:
+    """Sixteen weights of each matrix in the first, middle and last layer."""
     sample = []
     for slot in weights.slots(net):
         if slot[0] in (0, net.n_layers // 2, net.n_layers - 1):
             matrix = weights.read(net, slot)
             rows, columns = (torch.linspace(0, size - 1, 16).long() for size in matrix.shape)
             sample += matrix[rows, columns].float().tolist()
-    return {"name": net.name, "processed": weights.is_processed(net), "sample": sample}
+    return sample
 
 
-def require_same(net: Network, made_with: dict[str, Any], what: str) -> None:
-    """Refuse something that was made with another model, even one of the same shape."""
-    now = signature(net)
-    if now["processed"] != made_with["processed"]:
-        state = "processed" if made_with["processed"] else "unprocessed"
-        raise ValueError(
-            f"{what} belong to {made_with['name']} with {state} weights. Load it that way."
-        )
-    same = len(now["sample"]) == len(made_with["sample"]) and np.allclose(
-        now["sample"], made_with["sample"], rtol=0.01, atol=1e-6
-    )
-    if not same:
-        raise ValueError(
-            f"{what} belong to another model ({made_with['name']}): {net.name} has other weights."
-        )
-
-
-def checksum(net: Network) -> str:
-    """A digest of the configuration, the vocabulary and every weight, summed bitwise on its own device."""
-    config = vars(net.cfg) | (net.hf_config.to_dict() if net.hf_config is not None else {})
-    # BOS is a setting of each call, and travels with it.
-    incidental = ("name", "device", "path", "version", "hash", "tokenizer", "prepend_bos")
-    settings = sorted(
-        (key, repr(value))
-        for key, value in config.items()
-        if isinstance(value, int | float | str | list | dict)
-        and not any(word in key for word in incidental)
-    )
-    digest = hashlib.sha256(repr((settings, net.is_bridge, weights.is_processed(net))).encode())
-    tokenizer = net.model.tokenizer
-    digest.update(
-        repr(
-            (
-                sorted(tokenizer.get_vocab().items()),
-                tokenizer.chat_template,
-                sorted(end_tokens(net)),
-            )
-        ).encode()
-    )
-    for parameter in net.model.parameters():
-        if parameter.is_meta:
-            raise ValueError(
-                "A model that is offloaded to disk cannot be cached or sent to workers."
-            )
-        table = parameter.data.reshape(len(parameter), -1)
-        for rows in table.split(max(1, 2**22 // max(1, table.shape[1]))):
-            bits = rows.view(torch.int16 if rows.element_size() == 2 else torch.int32)
-            for axis in (0, 1):
-                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
-    return digest.hexdigest()
+def _dtype_name(net: Network) -> str:
+    return str(net.dtype).removeprefix("torch.")

@@ -1,22 +1,29 @@
-"""One view of both TransformerLens model classes."""
+"""What the rest of the package needs from a model, whichever its class.
+
+`bridge.py` and `hooked.py` fill in the abstract methods, and `wrapping.wrap` picks between them.
+"""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
-from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lens_probes.head import Head
+from lens_probes.models.guard import undoing
+from lens_probes.models.matrices import Slot
 
-Model = Any  # A HookedTransformer or a TransformerBridge; no one release exports both for good.
+Model = Any  # A HookedTransformer or a TransformerBridge. TransformerLens 4 has only the second.
 Hook = tuple[str, Callable[..., Any]]
+Feed = Callable[[str, Tensor], Tensor]  # From a role and attention's input to that role's input.
 
+# Our short name for each place in a block, and TransformerLens's.
 SITES = {
     "pre": "hook_resid_pre",
     "q": "attn.hook_q",
@@ -29,49 +36,77 @@ SITES = {
     "mlp": "hook_mlp_out",
     "post": "hook_resid_post",
 }
+# Settings with which TransformerLens computes a block in another way.
+FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
 
 
 class Stop(Exception):
     """Raised in a hook to end a pass that has computed all that is wanted."""
 
 
-class Network:
-    """What the rest of the package needs from a model. It keeps no state on the model."""
+class Layout(NamedTuple):
+    """Einops patterns for a matrix as it is stored, and for the same axes as `[out, in]`."""
+
+    stored: str
+    plain: str
+
+
+class Shortcut(NamedTuple):
+    """One call that computes what a block does from the module `first` to the module `last`."""
+
+    first: nn.Module
+    last: nn.Module
+    function: Callable[[Tensor], Tensor]
+
+
+class KeyValueCache(Protocol):
+    """The model's own cache, for a left-padded batch. It keeps every key, in sliding windows too."""
+
+    def arguments(self, positions: Int[Tensor, "batch key"], n_new: int) -> dict[str, Any]:
+        """The arguments of a pass over the last `n_new` columns. Padding has position -1."""
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        """Drop all other rows of the batch."""
+
+
+class Network(ABC):
+    """A view of a model. It is cheap to make, and stores nothing on the model."""
+
+    backend: str  # As `load_model` names the class.
+    hf_config: Any = None  # None unless a Hugging Face model is inside.
+    mid_feeds_residual: bool  # Whether a write to hook_resid_mid reaches the residual stream.
 
     def __init__(self, model: Model) -> None:
-        check_version()
-        classes = {cls.__name__ for cls in type(model).__mro__}
-        if not classes & {"HookedTransformer", "TransformerBridge"}:
-            raise TypeError(
-                f"Expected a HookedTransformer or a TransformerBridge, not {type(model).__name__}. "
-                "Load a decoder-only language model with lens_probes.load_model(name)."
-            )
         self.model = model
         self.cfg = model.cfg
-        self.is_bridge = "TransformerBridge" in classes
-        self.hf_config = model.original_model.config if self.is_bridge else None
-        if self.hf_config is not None:
-            refuse_unsupported(self.hf_config)
-        if model.tokenizer is None:
-            raise ValueError("This model has no tokenizer. Give it one with set_tokenizer.")
         self.blocks: list[Any] = list(model.blocks)
         self.n_layers = len(self.blocks)
         self.n_heads: int = self.cfg.n_heads
-        self.d_head: int = self.cfg.d_head
         self.n_ctx: int = self.cfg.n_ctx
-        parameter = next(model.embed.parameters())
-        self.device, self.dtype = parameter.device, parameter.dtype
+        embedding = next(model.embed.parameters())
+        self.device, self.dtype = embedding.device, embedding.dtype
 
-    @property
-    def name(self) -> str:
-        """The hub name or folder that the model came from."""
-        if self.hf_config is not None:
-            return str(self.hf_config.name_or_path or self.cfg.model_name)
-        return str(self.cfg.tokenizer_name or self.cfg.model_name)
+    # The model's shape.
+
+    def has(self, layer: int, part: str) -> bool:
+        """Whether a block has an `"attn"` or an `"mlp"`. Hybrids and toy models lack some."""
+        return self.blocks[layer]._modules.get(part) is not None
+
+    @cached_property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if self.has(layer, "attn")]
 
     @property
     def heads(self) -> list[Head]:
-        return [Head(layer, head) for layer in range(self.n_layers) for head in range(self.n_heads)]
+        return [Head(i, head) for i in self.attention_layers for head in range(self.n_heads)]
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for flag in FLAGS if getattr(self.cfg, flag, False)]
+
+    def modules(self) -> list[nn.Module]:
+        """Every module that can take part in a forward pass, once each."""
+        return list(dict.fromkeys(m for root in self.roots for m in nn.Module.modules(root)))
 
     def check_heads(self, heads: Iterable[Head]) -> None:
         for layer, head in heads:
@@ -80,6 +115,7 @@ class Network:
                     f"Head({layer}, {head}) does not exist: this model has layers "
                     f"0-{self.n_layers - 1} and heads 0-{self.n_heads - 1}."
                 )
+            self.require_attention([layer])
 
     def check_layers(self, layers: Iterable[int]) -> None:
         for layer in layers:
@@ -88,6 +124,22 @@ class Network:
                     f"Layer {layer!r} does not exist: this model has layers 0-{self.n_layers - 1}."
                 )
 
+    def require_attention(self, layers: Iterable[int]) -> None:
+        for layer in layers:
+            if not self.has(layer, "attn"):
+                raise ValueError(
+                    f"Layer {layer} of {self.name} has no attention heads. The layers that have "
+                    f"them are {self.attention_layers}."
+                )
+
+    def by_head(
+        self, values: Float[Tensor, "batch pos ..."]
+    ) -> Float[Tensor, "batch pos head d_head"]:
+        """Split an activation into heads. TransformerLens's own split trusts `cfg.d_head`."""
+        return values.flatten(2).unflatten(-1, (self.n_heads, -1))
+
+    # Hooks.
+
     @cached_property
     def points(self) -> dict[str, Any]:
         """Hook points by name, aliases included."""
@@ -95,20 +147,17 @@ class Network:
 
     def hook_name(self, layer: int, site: str) -> str:
         name = f"blocks.{layer}.{SITES[site]}"
-        if name not in self.points:
-            parallel = site == "mid" and self.cfg.parallel_attn_mlp
-            why = ": its attention and MLP run side by side" if parallel else ""
-            raise ValueError(f"{self.name} has no {name}{why}.")
-        return name
-
-    @property
-    def query_norm(self) -> str | None:
-        """Whether queries are normalised per `"head"`, over the whole `"layer"`, or not at all."""
-        norm = getattr(self.blocks[0].attn, "q_norm", None)
-        if norm is None:
-            return None
-        sizes = {parameter.shape[-1] for parameter in norm.parameters()}
-        return "head" if sizes <= {self.d_head} else "layer"
+        if name in self.points:
+            return name
+        if site == "mid" and self.cfg.parallel_attn_mlp:
+            cause = ": its attention and MLP run side by side"
+        elif site in ("mid", "mlp") and not self.has(layer, "mlp"):
+            cause = ": that block has no MLP"
+        elif any(other.startswith(f"{name}.") for other in self.points):
+            cause = ": another module, such as a spliced SAE, has taken its place"
+        else:
+            cause = ""
+        raise ValueError(f"{self.name} has no {name}{cause}.")
 
     @contextmanager
     def hooked(self, hooks: Iterable[Hook]) -> Iterator[None]:
@@ -126,39 +175,51 @@ class Network:
                 stack.callback(detach, point, point.fwd_hooks[-1])
             yield
 
+    def watching(
+        self, layer: int, site: str, see: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        """Show `see` an activation, after all edits that are attached so far."""
+        if site == "post":  # The block's own output also covers a module spliced in at its end.
+            block = self.blocks[layer]
+            return block.register_forward_hook(lambda module, args, out: see(hidden_of(out)))
+
+        def look(values: Tensor, hook: Any) -> None:
+            see(self.by_head(values) if site == "z" else values)
+
+        return self.hooked([(self.hook_name(layer, site), look)])
+
+    # Running.
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """No dropout and no gradients."""
-        roots = [self.model, self.model.original_model] if self.is_bridge else [self.model]
-        training = [module for root in roots for module in root.modules() if module.training]
-        try:
+        training = [module for module in self.modules() if module.training]
+
+        def set_training(value: bool) -> None:
             for module in training:
-                module.training = False
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.training = True
+                module.training = value
+
+        with undoing(self.model, lambda: set_training(True)), torch.no_grad():
+            set_training(False)
+            yield
 
     def __call__(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Any:
         """The model's own forward pass. Right padding needs no mask: nothing attends ahead."""
         tokens = tokens.to(self.device)
         options.setdefault("attention_mask", torch.ones_like(tokens))
-        if self.is_bridge:
-            options.setdefault("use_cache", False)
         return self.model(tokens, **options)
 
     def run_blocks(
-        self, tokens: Int[Tensor, "batch pos"], **options: Any
+        self, tokens: Int[Tensor, "batch pos"], *, last: int = -1, **options: Any
     ) -> Float[Tensor, "batch pos d_model"]:
-        """A forward pass that ends before the final norm."""
+        """A forward pass that ends with the block `last`."""
         outputs = []
 
         def leave(module: nn.Module, args: Any, output: Any) -> None:
             outputs.append(hidden_of(output))
             raise Stop
 
-        with self.blocks[-1].register_forward_hook(leave), suppress(Stop):
+        with self.blocks[last].register_forward_hook(leave), suppress(Stop):
             self(tokens, **options)
         return outputs[0]
 
@@ -168,54 +229,94 @@ class Network:
         return resid if norm is None else norm(self._onto(norm, resid)[None])[0]
 
     def unembed(self, resid: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocab"]:
-        """Logits, in float32: the final norm, the output head and any soft cap."""
-        head = self.model.unembed
-        normed = self._onto(head, self.normalise(resid))[None]
-        if self.is_bridge:
-            logits = head(normed)[0].float()
-        else:  # Its own forward pass would copy the whole of W_U at every call.
-            product = nn.functional.linear(head.hook_in(normed), head.W_U.T, head.b_U)
-            logits = head.hook_out(product)[0].float()
-        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
-        return cap * torch.tanh(logits / cap) if cap > 0 else logits
+        """Logits, in float32: the final norm, the output head, and any scale or soft cap."""
+        normed = self._onto(self.model.unembed, self.normalise(resid))
+        return self.output_head(normed[None])[0].float()
 
     def _onto(self, module: nn.Module, values: Tensor) -> Tensor:
         parameter = next(module.parameters(), values)
         device = values.device if parameter.is_meta else parameter.device
         return values.to(device, self.dtype)
 
+    # What differs between the model classes.
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The hub name or folder that the model came from."""
+
+    @property
+    @abstractmethod
+    def roots(self) -> list[nn.Module]:
+        """The outermost modules."""
+
+    @property
+    @abstractmethod
+    def is_processed(self) -> bool:
+        """Whether TransformerLens has folded or centred the checkpoint's weights."""
+
+    @property
+    def generation_config(self) -> Any:
+        """Hugging Face's settings for generation, where the model has kept them."""
+        return None
+
+    @abstractmethod
+    def output_head(
+        self, normed: Float[Tensor, "batch pos d_model"]
+    ) -> Float[Tensor, "batch pos vocab"]:
+        """From the final norm's output to the logits."""
+
+    @abstractmethod
+    def new_cache(self, batch_size: int) -> KeyValueCache:
+        """An empty key-value cache."""
+
+    @abstractmethod
+    def parameter(self, slot: Slot) -> Tensor | None:
+        """The tensor that the forward pass uses for a slot, or None if the block has none."""
+
+    @abstractmethod
+    def layout(self, slot: Slot) -> Layout:
+        """How that tensor is stored."""
+
+    @abstractmethod
+    def fused_roles(self, layer: int) -> list[tuple[str, ...]]:
+        """The groups of roles that the checkpoint stores as one matrix."""
+
+    @abstractmethod
+    def stored_matrices(self, layer: int) -> dict[str, Tensor]:
+        """Every weight matrix that a block uses, by a name that starts with its part."""
+
+    @abstractmethod
+    def output_bias(self, layer: int) -> Float[Tensor, "d_model"] | None:
+        """The bias of attention's output projection."""
+
+    @abstractmethod
+    def watching_input(
+        self, slot: Slot, see: Callable[[Float[Tensor, "token in"]], None]
+    ) -> AbstractContextManager[Any]:
+        """Show `see` the true input of a matrix, after any norm's gain."""
+
+    @abstractmethod
+    def feeding_projections(
+        self, layer: int, shape: torch.Size, feed: Feed
+    ) -> AbstractContextManager[Any]:
+        """Let `feed` choose the input of q, k and v, while attention expects a batch of `shape`."""
+
+    @abstractmethod
+    def projection(self, slot: Slot) -> nn.Module:
+        """The module whose output is q, k, v, or (for `"o"`) what attention writes."""
+
+    @abstractmethod
+    def feeding_output(
+        self, layer: int, feed: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[Any]:
+        """Let `feed` change z, after all edits, on its way into the output projection."""
+
+    @abstractmethod
+    def shortcuts(self, layer: int) -> list[Shortcut]:
+        """The steps of a block that one fused call computes faster."""
+
 
 def hidden_of(output: Any) -> Float[Tensor, "batch pos d_model"]:
     """The hidden states in a block's output, which may come first in a tuple."""
     return output if isinstance(output, Tensor) else output[0]
-
-
-def check_version() -> None:
-    found = version("transformer-lens")
-    if tuple(int(part) for part in found.split(".")[:2]) < (3, 9):
-        raise ValueError(
-            f"lens_probes needs TransformerLens 3.9 or later, and {found} is installed. "
-            "3.9 still has HookedTransformer: pip install 'transformer-lens==3.9.*'."
-        )
-
-
-def refuse_unsupported(config: Any) -> None:
-    """Say plainly why a Hugging Face configuration is out of reach."""
-    name = config.name_or_path or config.model_type
-    if getattr(config, "is_encoder_decoder", False):
-        raise ValueError(
-            f"{name} is an encoder-decoder model. No part of lens_probes works on it: "
-            "every readout needs a decoder-only language model."
-        )
-    architectures = config.architectures or ["ForCausalLM"]
-    endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    if not architectures[0].endswith(endings):
-        raise ValueError(
-            f"{name} is an encoder or has no next-token head ({architectures[0]}). No part of "
-            "lens_probes works on it: every readout needs a decoder-only language model."
-        )
-    if getattr(config, "quantization_config", None):
-        raise ValueError(
-            f"{name} is quantised. Packed weights cannot be pruned or exported, and the readouts "
-            "are unchecked on them. Load the unquantised checkpoint, in bfloat16 if need be."
-        )

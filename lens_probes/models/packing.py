@@ -17,12 +17,16 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lens_probes.models.network import Network
-from lens_probes.models.weights import linear
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Which distinct token (node) fills each place of a padded batch, and one place for each node."""
+    """The map between a padded batch and its distinct tokens, which we call nodes.
+
+    Attributes:
+        node: Which node fills each place of the padded batch.
+        place: For each node, one place where it sits, as an index into the flattened batch.
+    """
 
     node: Int[Tensor, "batch pos"]
     place: Int[Tensor, "node"]
@@ -51,81 +55,66 @@ def packed(
     """Let one block take and return `[1, node, d_model]`. Enter it after attaching any edits.
 
     Args:
-        needed: The only nodes whose output will be read. The others skip what they can.
+        needed: The only nodes whose output will be read. The others still give keys and values,
+            but skip the query, the output projection and the MLP.
         projections: Queries, keys and values from an earlier call on the same input, which are
             then not computed again; or an empty dict, to be filled for a later call.
     """
-    block = net.blocks[layer]
     known = dict(projections or {})
-    n_nodes = len(packing.place)
-    held: list[Tensor] = []
 
     def narrow(values: Tensor) -> Tensor:
+        """From all nodes to the needed ones."""
         return values if needed is None else values[:, needed.to(values.device)]
 
     def widen(values: Tensor) -> Tensor:
+        """From the needed nodes to all, with zeros for the others."""
         if needed is None:
             return values
-        full = values.new_zeros(1, n_nodes, *values.shape[2:])
-        full[:, needed.to(values.device)] = values
-        return full
+        widened = values.new_zeros(1, len(packing.place), *values.shape[2:])
+        widened[:, needed.to(values.device)] = values
+        return widened
 
     def feed(role: str, values: Tensor) -> Tensor:
-        return values[:, :0] if role in known else narrow(values) if role == "q" else values
+        if role in known:
+            return values[:, :0]
+        return narrow(values) if role == "q" else values
 
     def spread(role: str, values: Tensor) -> Tensor:
-        values = known[role] if role in known else widen(values) if role == "q" else values
+        if role in known:
+            values = known[role]
+        elif role == "q":
+            values = widen(values)
         if projections is not None:
             projections[role] = values
         return packing.spread(values)
 
-    def enter_bridge(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        # A bridge reads the batch's shape off its input, so it gets a stand-in that costs nothing.
-        held[:] = [args[0] if args else kwargs["hidden_states"]]
-        stand_in = held[0][:, :1].expand(*packing.node.shape, -1)
-        return (
-            ((stand_in, *args[1:]), kwargs)
-            if args
-            else (args, kwargs | {"hidden_states": stand_in})
-        )
-
-    def enter_hooked(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        names = ("query_input", "key_input", "value_input")
-        return args, kwargs | {name: feed(name[0], kwargs[name]) for name in names}
-
-    def leave(module: nn.Module, args: Any, output: Any) -> Any:
+    def widen_output(module: nn.Module, args: Any, output: Any) -> Any:
         return widen(output) if isinstance(output, Tensor) else (widen(output[0]), *output[1:])
 
     with ExitStack() as stack:
-        keep = stack.enter_context
-        enter = enter_bridge if net.is_bridge else enter_hooked
-        keep(block.attn.register_forward_pre_hook(enter, with_kwargs=True))
+        attach = stack.enter_context
+        attach(net.feeding_projections(layer, packing.node.shape, feed))
         for role in "qkv":
-            if net.is_bridge:
-                module = linear(net, (layer, role))
-                keep(module.register_forward_pre_hook(lambda m, a, r=role: feed(r, held[0])))
-            else:
-                module = getattr(block.attn, f"hook_{role}")
-            keep(
-                module.register_forward_hook(lambda m, a, out, r=role: spread(r, out), prepend=True)
+            attach(
+                net.projection((layer, role)).register_forward_hook(
+                    lambda _, args, output, role=role: spread(role, output), prepend=True
+                )
             )
-        if net.is_bridge:
-            out = linear(net, (layer, "o"))
-            keep(out.register_forward_pre_hook(lambda m, a: narrow(packing.gather(a[0]))))
-        else:
-            out = block.attn
-            keep(out.hook_z.register_forward_hook(lambda m, a, z: narrow(packing.gather(z))))
+        attach(net.feeding_output(layer, lambda z: narrow(packing.gather(z))))
         if needed is not None:
-            keep(out.register_forward_hook(leave))
-            if hasattr(block, "mlp"):
-                keep(block.mlp.register_forward_pre_hook(lambda m, a: tuple(map(narrow, a))))
-                keep(block.mlp.register_forward_hook(leave))
+            attach(net.projection((layer, "o")).register_forward_hook(widen_output))
+            if net.has(layer, "mlp"):
+                mlp = net.blocks[layer].mlp
+                attach(mlp.register_forward_pre_hook(lambda _, args: tuple(map(narrow, args))))
+                attach(mlp.register_forward_hook(widen_output))
         yield
 
 
 def packed_input(net: Network, packing: Packing) -> AbstractContextManager[Any]:
     """Pack the residual stream as it enters the first block."""
-    return net.blocks[0].register_forward_pre_hook(lambda m, a: (packing.gather(a[0]), *a[1:]))
+    return net.blocks[0].register_forward_pre_hook(
+        lambda _, args: (packing.gather(args[0]), *args[1:])
+    )
 
 
 @contextmanager

@@ -1,53 +1,107 @@
-"""The hooks that the user has left on a model."""
+"""The user's own code on a model: hooks that were left there, and modules that were spliced in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from lens_probes.models import guard
 from lens_probes.models.network import Network
 
-_LIBRARIES = ("transformer_lens.", "transformers.", "accelerate.", "torch.", "lens_probes.")
+_LIBRARIES = ("transformer_lens", "transformers", "transformers_modules", "accelerate", "torch")
+_HOW_TO_PAIR = (
+    "A batch may hold only some of your examples, and answer tokens after the prompt. To patch "
+    'from a cache of your own, pick its rows with hook.ctx["examples"]; hook.ctx["n_prompt"] has '
+    "each row's prompt length."
+)
 
 
-def attached(net: Network) -> list[str]:
-    """The names of the hook points that carry a hook now."""
+class AttachedHook(NamedTuple):
+    """A PyTorch hook, as the table that holds it and its key there."""
+
+    table: dict[int, Any]
+    key: int
+    module: nn.Module | None  # None for a hook on all modules.
+
+    @property
+    def function(self) -> Any:
+        return self.table[self.key]
+
+
+def on_points(net: Network) -> list[str]:
+    """The names of the hook points that carry a TransformerLens hook now."""
     return [name for name, point in net.points.items() if point._forward_hooks]
 
 
-def torch_hooks(net: Network) -> list[tuple[dict[int, Any], int]]:
-    """The user's plain PyTorch hooks, each as the table that holds it and its key there."""
-    tables = (
-        table for m in net.model.modules() for table in (m._forward_pre_hooks, m._forward_hooks)
-    )
+def torch_hooks(net: Network) -> list[AttachedHook]:
+    """The plain PyTorch hooks that are the user's, or that `apply` has attached for the user."""
+    shared = torch.nn.modules.module
+    tables: list[tuple[Any, nn.Module | None]] = [
+        (shared._global_forward_pre_hooks, None),
+        (shared._global_forward_hooks, None),
+    ]
+    for module in net.modules():
+        tables += [(module._forward_pre_hooks, module), (module._forward_hooks, module)]
     return [
-        (table, key)
-        for table in tables
+        AttachedHook(table, key, module)
+        for table, module in tables
         for key, hook in table.items()
-        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_LIBRARIES)
+        if _package_of(hook) not in _LIBRARIES and not isinstance(hook, guard.ThisThreadOnly)
     ]
 
 
-@contextmanager
-def bare(net: Network) -> Iterator[None]:
+def from_apply(hook: AttachedHook) -> bool:
+    return _package_of(hook.function) == "lens_probes"
+
+
+def follows_output(net: Network, hook: AttachedHook) -> bool:
+    """Whether a hook is on the whole model's output, which a pass of the blocks never reaches."""
+    return any(hook.table is root._forward_hooks for root in net.roots)
+
+
+def own_code(net: Network) -> list[str]:
+    """All that changes the model's output without being part of its weights or configuration."""
+    lines = [
+        f"{name}: {_name_of(getattr(handle, 'user_hook', None))}"
+        for name, point in {net.points[n].name: net.points[n] for n in on_points(net)}.items()
+        for handle in point.fwd_hooks
+    ]
+    for hook in torch_hooks(net):
+        place = "every module" if hook.module is None else type(hook.module).__name__
+        lines.append(f"PyTorch hook on {place}: {_name_of(hook.function)}")
+    for module in net.modules():
+        is_plugin_model = module in net.roots  # Such as a subclass of HookedTransformer.
+        if _package_of(type(module)) not in _LIBRARIES and not is_plugin_model:
+            lines.append(f"module {type(module).__module__}.{type(module).__name__}")
+        elif "forward" in vars(module) and _package_of(module.forward) not in _LIBRARIES:
+            lines.append(f"forward of {type(module).__name__}: {_name_of(module.forward)}")
+    return list(dict.fromkeys(lines))
+
+
+def in_force(net: Network) -> list[str]:
+    """What a result records of the user's own changes to the model."""
+    return [f"apply({intervention})" for intervention in guard.applied(net.model)] + own_code(net)
+
+
+def bare(net: Network) -> AbstractContextManager[None]:
     """Set the user's hooks aside."""
-    points = {net.points[name] for name in attached(net)}
-    own = [(point._forward_hooks, key) for point in points for key in point._forward_hooks]
-    with _replaced(own + torch_hooks(net), lambda hook: lambda *args: None):
-        yield
+    points = {net.points[name] for name in on_points(net)}
+    hooks = [AttachedHook(p._forward_hooks, key, p) for p in points for key in p._forward_hooks]
+    return _replaced(net, hooks + torch_hooks(net), lambda hook: lambda *args: None)
 
 
-def only_watched(net: Network) -> AbstractContextManager[None]:
+def only_watching(net: Network) -> AbstractContextManager[None]:
     """Let plain PyTorch hooks look at packed tokens, but not edit what they would misread."""
 
-    def guard(hook: Callable[..., Any]) -> Callable[..., None]:
-        def guarded(module: nn.Module, *seen: Any) -> None:
+    def forbid_edits(hook: Callable[..., Any]) -> Callable[..., None]:
+        def watch(module: nn.Module, *seen: Any) -> None:
             tensors = [leaf for leaf in tree_leaves(seen) if isinstance(leaf, Tensor)]
-            versions = [tensor._version for tensor in tensors]
+            versions = [tensor._version for tensor in tensors]  # These count writes in place.
             returned = hook(module, *seen)
             if returned is not None or versions != [tensor._version for tensor in tensors]:
                 raise ValueError(
@@ -55,17 +109,70 @@ def only_watched(net: Network) -> AbstractContextManager[None]:
                     "packs. Pass fast=False, or use a TransformerLens hook."
                 )
 
-        return guarded
+        watch.__module__ = hook.__module__  # It is still the user's.
+        return watch
 
-    return _replaced(torch_hooks(net), guard)
+    return _replaced(net, torch_hooks(net), forbid_edits)
+
+
+@contextmanager
+def informed(net: Network, names: Collection[str], context: Mapping[str, Any]) -> Iterator[None]:
+    """Put `context` in `hook.ctx`, and stop the hooks at `names` if they misjudge the batch."""
+    points = set(net.points.values())
+
+    def forget() -> None:
+        for point in points:
+            for key in context:
+                point.ctx.pop(key, None)
+
+    with guard.undoing(net.model, forget), ExitStack() as stack:
+        for point in points:
+            point.ctx.update(context)
+        for name in names:
+            stack.enter_context(
+                net.points[name].register_forward_hook(
+                    lambda _, args, output, name=name: require_same_shape(name, args[0], output)
+                )
+            )
+        try:
+            yield
+        except RuntimeError as error:
+            about_shapes = "size" in str(error) or "shape" in str(error)
+            if about_shapes and "memory" not in str(error):
+                raise ValueError(f"A hook of yours failed: {error}. {_HOW_TO_PAIR}") from error
+            raise
+
+
+def require_same_shape(name: str, before: Tensor, after: Tensor) -> None:
+    if before.numel() != after.numel() or len(before) != len(after):
+        raise ValueError(
+            f"The hook at {name} got a tensor of shape {list(before.shape)} and returned one of "
+            f"{list(after.shape)}. {_HOW_TO_PAIR}"
+        )
 
 
 @contextmanager
 def _replaced(
-    hooks: list[tuple[dict[int, Any], int]], change: Callable[[Any], Any]
+    net: Network, hooks: list[AttachedHook], change: Callable[[Any], Any]
 ) -> Iterator[None]:
-    with ExitStack() as stack:
-        for table, key in hooks:
-            stack.callback(table.__setitem__, key, table[key])
-            table[key] = change(table[key])
+    originals = [hook.function for hook in hooks]
+
+    def restore() -> None:
+        for hook, original in zip(hooks, originals, strict=True):
+            if hook.key in hook.table:
+                hook.table[hook.key] = original
+
+    with guard.undoing(net.model, restore):
+        for hook, original in zip(hooks, originals, strict=True):
+            hook.table[hook.key] = change(original)
         yield
+
+
+def _package_of(function: Any) -> str:
+    function = getattr(function, "func", function)  # What a `partial` calls.
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return "a hook" if function is None else getattr(function, "__name__", type(function).__name__)

@@ -7,27 +7,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from lens_probes.arguments import at_least, one_of
-from lens_probes.data.example import Example, Task
+from lens_probes.data.example import Example, Task, derived
 from lens_probes.data.tasks import as_tasks
-from lens_probes.data.tokens import Item
+from lens_probes.data.tokens import Encoder, Item
 from lens_probes.engine.decoding import decode
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Condition, Runner, RunOptions
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
-from lens_probes.readouts.answers import abstains, answer_span, asked, matches
+from lens_probes.readouts.answers import abstains, answer_span, answer_text, asked, matches
 from lens_probes.readouts.record import example_index, long_form, name_of, record
 from lens_probes.results.result import Result
 
 Judge = Callable[[Example, str], bool]
 
 
+@uses_model
 def generate(
     model: Model,
     examples: Any,
@@ -59,6 +62,9 @@ def generate(
             `"question"` for examples of the named question tasks, and `"as_is"` for all else.
         temperature: 0 is greedy.
         correct: Your own judge, `fn(example, text) -> bool`.
+
+    >>> result = lp.generate(model, lp.load_task("capitals", limit=2), max_new_tokens=3)
+    >>> replies = result.rows[["text", "correct"]]
     """
     one_of("ask", ask, ("auto", "as_is", "question", "abstain"))
     at_least(1, max_new_tokens=max_new_tokens)
@@ -76,30 +82,30 @@ def generate(
     tables = []
     for task in tasks:
         style = style_for(task, ask)
-        posed = (
-            task
-            if style == "as_is"
-            else Task(task.name, (asked(e, style, runner.encoder) for e in task))
-        )
-        by_line = style != "as_is" and isinstance(posed[0].prompt, str)
+        posed = pose(runner, task, style)
+        marks = stop if style == "as_is" else stop + line_end(posed)
         tables.append(
-            replies(
-                runner, posed, conditions, correct=correct, stop=stop + ["\n"] * by_line, **settings
-            )[1]
+            replies(runner, posed, conditions, correct=correct, stop=marks, **settings)[1]
         )
     rows = pd.concat(tables, ignore_index=True).drop(columns=["log_probs", "span"])
-    empty = int((rows["answer"][rows["condition"] == "clean"] == "").sum())
-    doubts = [
-        f"The intact model gave {empty} empty answers. For bare questions, try ask='question'."
-    ] * bool(empty)
+    doubts = []
+    if n_empty := int((rows["answer"][rows["condition"] == "clean"] == "").sum()):
+        doubts.append(
+            f"The intact model gave {n_empty} empty answers. For bare questions, try ask='question'."
+        )
     settings |= {"ask": ask, "stop": stop, "correct": name_of(correct)}
     return record("generate", rows, runner, tasks, conditions, settings, doubts=doubts)
 
 
+@uses_model
 def sample_tokens(
     model: Model, *, samples: int = 32, length: int = 64, seed: int = 0
 ) -> Int[Tensor, "sample pos"]:
-    """Text that the model writes by itself, as token ids: calibration for `prune` with no download."""
+    """Text that the model writes by itself, as token ids: calibration for `prune` with no download.
+
+    >>> lp.sample_tokens(model, samples=2, length=8).shape
+    torch.Size([2, 8])
+    """
     at_least(1, samples=samples, length=length)
     runner = Runner(model)
     items = [replace(Item.of([runner.encoder.start]), draw=draw) for draw in range(samples)]
@@ -111,8 +117,26 @@ def sample_tokens(
 
 
 def style_for(task: Task, ask: str) -> str:
-    bare = all(example.meta.get("bare_question") is True for example in task)
-    return ask if ask != "auto" else "question" if bare else "as_is"
+    if ask != "auto":
+        return ask
+    are_bare = all(example.meta.get("bare_question") is True for example in task)
+    return "question" if are_bare else "as_is"
+
+
+def pose(runner: Runner, task: Task, style: str, template: str | None = None) -> Task:
+    """The task with each question in the form that this model answers."""
+    if style == "as_is" and template is None:
+        return task
+    return derived(task, (asked(example, style, runner.encoder, template) for example in task))
+
+
+def line_end(posed: Task) -> list[str]:
+    """A base model's answer ends with its line. A chat model ends its turn by itself."""
+    return ["\n"] if isinstance(posed[0].prompt, str) else []
+
+
+def before_stop(text: str, stop: Sequence[str]) -> str:
+    return text[: min((text.index(mark) for mark in stop if mark in text), default=None)]
 
 
 def replies(
@@ -125,41 +149,41 @@ def replies(
     **settings: Any,
 ) -> tuple[list[Item], pd.DataFrame]:
     """The prompts' tokens, and rows that also hold each reply's `log_probs` and the answer's `span`."""
-    encoder = runner.encoder
-    seen: Counter[tuple[int, ...]] = Counter()
+    n_earlier: Counter[tuple[int, ...]] = Counter()
     items = []
-    for item in encoder.prompts([task]):
-        items.append(replace(item, draw=seen[item.ids]))
-        seen[item.ids] += 1
+    for item in runner.encoder.prompts([task]):
+        items.append(replace(item, draw=n_earlier[item.ids]))  # Copies of a prompt sample anew.
+        n_earlier[item.ids] += 1
     arrays = compute(runner, decode, items, list(conditions.values()), stop=tuple(stop), **settings)
-    records = []
-    for all_tokens, all_log_probs in zip(arrays["tokens"], arrays["log_probs"], strict=True):
-        for example, padded, log_probs in zip(task, all_tokens, all_log_probs, strict=True):
-            tokens = padded[padded >= 0].tolist()
-            text = encoder.decode(tokens)
-            text = text[: min((text.index(mark) for mark in stop if mark in text), default=None)]
-            span = answer_span(encoder, tokens) if text.strip() else range(0)
-            verdict = (
-                bool(correct(example, text)) if example.answers or correct is not matches else None
-            )
-            answer = text.strip().split("\n")[0].rstrip(" \t\r.,;:!?") if span else ""
-            records.append(
-                (
-                    text,
-                    tokens,
-                    answer,
-                    verdict,
-                    abstains(text),
-                    log_probs[: len(tokens)].tolist(),
-                    span,
-                )
-            )
-    found = pd.DataFrame(
-        records,
-        columns=["text", "token_ids", "answer", "correct", "abstained", "log_probs", "span"],
+    judged = pd.DataFrame(
+        _judge_reply(runner.encoder, example, tokens, log_probs, correct, stop)
+        for all_tokens, all_log_probs in zip(arrays["tokens"], arrays["log_probs"], strict=True)
+        for example, tokens, log_probs in zip(task, all_tokens, all_log_probs, strict=True)
     )
-    if found["correct"].isna().any():
-        found["correct"] = found["correct"].astype("boolean")
-    return items, pd.concat(
-        [long_form([{"condition": list(conditions)}, example_index([task])]), found], axis=1
-    )
+    if judged["correct"].isna().any():
+        judged["correct"] = judged["correct"].astype("boolean")
+    labels = long_form([{"condition": list(conditions)}, example_index([task])])
+    return items, pd.concat([labels, judged], axis=1)
+
+
+def _judge_reply(
+    encoder: Encoder,
+    example: Example,
+    padded_tokens: np.ndarray,
+    log_probs: np.ndarray,
+    correct: Judge,
+    stop: Sequence[str],
+) -> dict[str, Any]:
+    tokens = padded_tokens[padded_tokens >= 0].tolist()
+    text = before_stop(encoder.decode(tokens), stop)
+    span = answer_span(encoder, tokens) if text.strip() else range(0)
+    can_be_judged = bool(example.answers) or correct is not matches
+    return {
+        "text": text,
+        "token_ids": tokens,
+        "answer": answer_text(text) if span else "",
+        "correct": bool(correct(example, text)) if can_be_judged else None,
+        "abstained": abstains(text),
+        "log_probs": log_probs[: len(tokens)].tolist(),
+        "span": span,
+    }

@@ -5,36 +5,67 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Unpack
-
-from lm_eval.api.model import LM
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from typing import Any, NamedTuple, Unpack
 
 from lens_probes.data.example import Example
+from lens_probes.data.labels import Label
 from lens_probes.data.tokens import Item
 from lens_probes.engine.decoding import decode
-from lens_probes.engine.runner import Runner, RunOptions
+from lens_probes.engine.entry import holding, uses_model
+from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.conditions import InterventionLike, as_condition
-from lens_probes.jobs.pieces import compute
+from lens_probes.jobs.pieces import Measurement, compute
 from lens_probes.models.network import Model
+from lens_probes.readouts.generation import before_stop
 from lens_probes.readouts.likelihood import likelihoods
 
 
-class HarnessModel(LM):
+@uses_model
+def harness_model(
+    model: Model, intervention: InterventionLike | None = None, **options: Unpack[RunOptions]
+) -> Any:
+    """The model under an intervention, for `lm_eval.simple_evaluate`. Needs the extra `lm-eval`.
+
+    It serves log-likelihood, rolling log-likelihood and generation requests.
+
+    >>> ablated = lp.harness_model(model, lp.scale_heads("1.2"))
+    >>> # lm_eval.simple_evaluate(ablated, tasks=["piqa"])
+    """
+    try:
+        from lm_eval.api.model import LM
+    except ImportError as error:
+        raise ImportError(
+            "This needs lm-eval: install lens_probes with its extra [lm-eval]."
+        ) from error
+
+    class HarnessModel(_Requests, LM):
+        """lm-eval accepts only its own subclasses."""
+
+    return HarnessModel(model, intervention, options)
+
+
+class _Generation(NamedTuple):
+    stop: tuple[str, ...]
+    max_new_tokens: int
+    temperature: float
+
+
+class _Requests:
     """Follows the tokenisation and truncation of lm-eval's own Hugging Face back end."""
 
     def __init__(
-        self, model: Model, intervention: InterventionLike | None, **options: Unpack[RunOptions]
+        self, model: Model, intervention: InterventionLike | None, options: RunOptions
     ) -> None:
         super().__init__()
-        self.runner = Runner(model, "hugging_face", **options)
         self.conditions = [() if intervention is None else as_condition(intervention)]
-        self.runner.plans(self.conditions)
-        self.encoder, self.max_length = self.runner.encoder, self.runner.net.n_ctx
+        runner = Runner(model, "hugging_face", **options)
+        runner.plans(self.conditions)
+        self.net, self.encoder, self.options = runner.net, runner.encoder, options
+        self.max_length = runner.net.n_ctx
 
     @property
     def tokenizer_name(self) -> str:
-        return self.runner.net.name.replace("/", "__")
+        return self.net.name.replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self.encoder.tokenizer.chat_template if chat_template else None
@@ -55,92 +86,78 @@ class HarnessModel(LM):
         pairs = [request.args for request in requests]
         return self._score(
             [
-                self.encoder.pair(Example(context), context, rest, f"request {i}")
+                self.encoder.pair(Example(context), context, rest, _label(i))
                 for i, (context, rest) in enumerate(pairs)
             ]
         )
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        items, owners = [], []
+        from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+        items, request_of_item = [], []
         for index, request in enumerate(requests):
             windows = get_rolling_token_windows(
                 self.encoder.document(request.args[0]), self.encoder.start, self.max_length, 1
             )
             for context, targets in map(make_disjoint_window, windows):
-                items.append(Item.of(context, f"request {index}").scoring(targets))
-                owners.append(index)
+                items.append(Item.of(context, _label(index)).scoring(targets))
+                request_of_item.append(index)
         totals = [0.0] * len(requests)
-        for index, (log_prob, _greedy) in zip(owners, self._score(items), strict=True):
+        for index, (log_prob, _greedy) in zip(request_of_item, self._score(items), strict=True):
             totals[index] += log_prob
         return totals
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
-        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        alike: dict[_Generation, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             alike[_generation_settings(request.args[1])].append(index)
         texts = [""] * len(requests)
-        for (stop, length, temperature), indices in alike.items():
-            if length >= self.max_length:
+        for settings, indices in alike.items():
+            room = self.max_length - settings.max_new_tokens
+            if room <= 0:
                 raise ValueError(
-                    f"max_gen_toks={length} leaves no room in the context of {self.max_length}."
+                    f"max_gen_toks={settings.max_new_tokens} leaves no room in the context of "
+                    f"{self.max_length}."
                 )
-            prompts = [
-                self.encoder.literal(requests[index].args[0])[length - self.max_length :]
-                for index in indices
-            ]
-            items = [
-                replace(Item.of(ids, f"request {i}"), draw=i)
-                for i, ids in zip(indices, prompts, strict=True)
-            ]
-            found = compute(
-                self.runner,
-                decode,
-                items,
-                self.conditions,
-                max_new_tokens=length,
-                stop=stop,
-                temperature=temperature,
-            )
-            for index, tokens in zip(indices, found["tokens"][0], strict=True):
-                text = self.encoder.tokenizer.decode(
-                    tokens[tokens >= 0].tolist(), skip_special_tokens=True
-                )
-                texts[index] = text[
-                    : min((text.index(mark) for mark in stop if mark in text), default=None)
-                ]
+            prompts = {i: self.encoder.literal(requests[i].args[0])[-room:] for i in indices}
+            items = [replace(Item.of(ids, _label(i)), draw=i) for i, ids in prompts.items()]
+            generated = self._compute(decode, items, **settings._asdict())["tokens"][0]
+            for index, padded in zip(indices, generated, strict=True):
+                tokens = padded[padded >= 0].tolist()
+                text = self.encoder.tokenizer.decode(tokens, skip_special_tokens=True)
+                texts[index] = before_stop(text, settings.stop)
         return texts
 
     def _score(self, items: Sequence[Item]) -> list[tuple[float, bool]]:
+        """Each item's log-likelihood, and whether greedy decoding would give it."""
         if not items:
             return []
-        arrays = compute(
-            self.runner,
-            likelihoods,
-            [item.truncated(self.max_length) for item in items],
-            self.conditions,
-        )
-        return list(
-            zip(arrays["log_prob"][0].tolist(), (arrays["rank"][0] == 1).tolist(), strict=True)
-        )
+        arrays = self._compute(likelihoods, [item.truncated(self.max_length) for item in items])
+        is_greedy = arrays["rank"][0] == 1
+        return list(zip(arrays["log_prob"][0].tolist(), is_greedy.tolist(), strict=True))
+
+    def _compute(self, measurement: Measurement, items: Sequence[Item], **settings: Any) -> Arrays:
+        """With a new runner each time, since the model may have changed between two requests."""
+        with holding(self.net.model):
+            runner = Runner(self.net.model, "hugging_face", **self.options)
+            return compute(runner, measurement, items, self.conditions, **settings)
 
 
-def _generation_settings(given: dict[str, Any]) -> tuple[tuple[str, ...], int, float]:
+def _label(index: int) -> Label:
+    return Label.of("lm-eval", index, "request")
+
+
+def _generation_settings(given: dict[str, Any]) -> _Generation:
     settings = dict(given)
     until = settings.pop("until", None) or []
     length = settings.pop("max_gen_toks", settings.pop("max_new_tokens", 256))
     temperature = float(settings.pop("temperature", 1.0 if given.get("do_sample") else 0.0))
     if not settings.pop("do_sample", True):
         temperature = 0.0
-    if unknown := {
-        key: value
-        for key, value in settings.items()
-        if (key, value) not in (("top_p", 1), ("num_beams", 1))
-    }:
+    harmless = (("top_p", 1), ("num_beams", 1))
+    if unknown := {key: value for key, value in settings.items() if (key, value) not in harmless}:
         raise ValueError(
             f"Generation here is greedy or by temperature, and cannot honour {unknown}."
         )
-    return (
-        tuple(mark for mark in ([until] if isinstance(until, str) else until) if mark),
-        length,
-        temperature,
-    )
+    marks = [until] if isinstance(until, str) else until
+    return _Generation(tuple(mark for mark in marks if mark), length, temperature)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Unpack
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
@@ -16,21 +17,21 @@ from lens_probes.arguments import at_least, one_of
 from lens_probes.data.example import Example, Task
 from lens_probes.data.tasks import as_task, as_tasks
 from lens_probes.data.tokens import Encoder, Item, labelled
-from lens_probes.engine.passes import Pass
+from lens_probes.engine.entry import uses_model
+from lens_probes.engine.passes import Pass, Stage, final_stage
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.engine.scoring import chunks, divergence, per_item, score
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
-from lens_probes.models.network import Model, Network
+from lens_probes.models.network import Model
 from lens_probes.readouts.likelihood import scorable
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.readouts.tuned_lens import TunedLens
 from lens_probes.results.result import Result
 
-Stage = tuple[str, int]  # A site and a layer.
 
-
+@uses_model
 def logit_lens(
     model: Model,
     examples: Any,
@@ -49,7 +50,7 @@ def logit_lens(
 
     Rows: `condition, task, example, layer, site`, and
 
-    - `prob`, `rank`: of the gold answer. Rank 1 is the top token.
+    - `prob`, `rank`: of the gold answer. Rank 1 is the top token, and ties go as in `argmax`.
     - `correct`, `in_top_k`: whether any accepted answer has rank 1, or at most `top_k`.
     - `logit_diff`: the gold answer minus the other choice that the clean model's output prefers.
       It is NaN without another choice.
@@ -63,28 +64,33 @@ def logit_lens(
             takes their worst rank.
         kl: Add `kl`, KL(clean ‖ intervened) of each layer's lens, in nats.
         lens: A tuned lens, to translate each layer before it is decoded.
+
+    >>> examples = lp.load_task("capitals", limit=4)
+    >>> result = lp.logit_lens(model, examples, {"no 1.2": lp.scale_heads("1.2")})
+    >>> figure = result.plot("prob")
     """
     one_of("site", site, ("post", "mid", "both"))
     one_of("scoring", scoring, ("first_token", "whole_answer"))
     at_least(1, top_k=top_k)
     conditions, tasks = as_conditions(interventions), as_tasks(examples)
     runner = Runner(model, **options)
-    rows, used, doubts = lens_rows(
+    reading = read_lens(
         runner, tasks, conditions, site=site, scoring=scoring, top_k=top_k, kl=kl, lens=lens
     )
     settings = {"scoring": scoring, "top_k": top_k, "lens": "logit" if lens is None else repr(lens)}
     return record(
         "lens",
-        rows,
+        reading.rows,
         runner,
         tasks,
         conditions,
         settings,
-        tables={"tokens_used": used},
-        doubts=doubts,
+        tables={"tokens_used": reading.tokens_used},
+        doubts=reading.doubts,
     )
 
 
+@uses_model
 def top_tokens(
     model: Model,
     prompt: Any,
@@ -99,6 +105,8 @@ def top_tokens(
 
     Args:
         prompt: An `Example`, or a list of one text.
+
+    >>> figure = lp.top_tokens(model, ["The capital of France is"]).plot()
     """
     conditions, task = as_conditions(interventions), as_task(prompt)
     if len(task) != 1:
@@ -107,22 +115,37 @@ def top_tokens(
         )
     runner = Runner(model, **options)
     (item,) = runner.encoder.prompts([task])
-    stages = _stages(runner.net, "post", lens)
+    stages = _stages(runner, "post", lens)
     items = [replace(item, reads=tuple(range(len(item.ids))))]
-    arrays = compute(runner, _tops, items, list(conditions.values()), stages=stages, lens=lens)
+    arrays = compute(
+        runner, _top_predictions, items, list(conditions.values()), stages=stages, lens=lens
+    )
     words = np.vectorize(lambda token: runner.encoder.decode([token]), otypes=[object])
-    places = {
+    positions = {
         "task": task.name,
         "example": 0,
         "position": range(len(item.ids)),
         "token": words(item.ids),
     }
-    axes: Any = [{"condition": list(conditions)}, places, {"layer": range(len(stages))}]
+    axes: Any = [{"condition": list(conditions)}, positions, {"layer": range(len(stages))}]
     rows = long_form(axes, top_token=words(arrays["token"][:, 0]), prob=arrays["prob"][:, 0])
     return record("tokens", rows, runner, [task], conditions, {})
 
 
-def lens_rows(
+class LensReading(NamedTuple):
+    rows: pd.DataFrame
+    tokens_used: pd.DataFrame
+    doubts: list[str]
+
+
+class Candidates(NamedTuple):
+    """An example's accepted answers, the gold one first, and the choices that differ from them."""
+
+    answers: list[Item]
+    rivals: list[Item]
+
+
+def read_lens(
     runner: Runner,
     tasks: Sequence[Task],
     conditions: Mapping[str, Condition],
@@ -132,73 +155,97 @@ def lens_rows(
     top_k: int = 5,
     kl: bool = False,
     lens: TunedLens | None = None,
-) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
-    """The rows, the tokens used, and any doubts."""
+) -> LensReading:
     scorable(tasks)
-    stages = _stages(runner.net, site, lens)
-    # The output is always read, since it decides which other choice is the strongest.
-    read = list(dict.fromkeys([*stages, ("post", runner.net.n_layers - 1)]))
-    options = [
-        candidates(runner.encoder, e, label, whole=scoring == "whole_answer")
-        for e, label in labelled(tasks)
+    shown = _stages(runner, site, lens)
+    # The output is always read, since it decides which rival is the strongest.
+    stages = list(dict.fromkeys([*shown, final_stage(runner.net)]))
+    by_example = [
+        candidates(runner.encoder, example, label, whole=scoring == "whole_answer")
+        for example, label in labelled(tasks)
     ]
-    items = [item for answers, rivals in options for item in answers + rivals]
-    arrays = compute(
-        runner, _scores, items, list(conditions.values()), stages=read, lens=lens, kl=kl
+    items = [item for answers, rivals in by_example for item in answers + rivals]
+    scores = compute(
+        runner, _scores, items, list(conditions.values()), stages=stages, lens=lens, kl=kl
     )
-    log_prob, rank = arrays["log_prob"], arrays["rank"]
-    golds, best, diffs, first = [], [], [], 0
-    for answers, rivals in options:
-        split, end = first + len(answers), first + len(answers) + len(rivals)
-        rival = log_prob[:, split + log_prob[0, split:end, -1].argmax()] if rivals else np.nan
-        golds.append(first)
-        best.append(rank[:, first:split].min(1))
-        diffs.append(log_prob[:, first] - rival)
-        first = end
-    prob, best_rank = np.exp(log_prob[:, golds]), np.stack(best, 1)
-    columns = {
-        "prob": prob,
-        "rank": rank[:, golds].astype(int),
-        "correct": best_rank == 1,
-        "in_top_k": best_rank <= top_k,
-        "logit_diff": np.stack(diffs, 1),
-        "delta_p": 100 * (prob - prob[0]),
-    } | ({"kl": arrays["kl"][:, golds]} if kl else {})
-    layers = {"layer": [layer for _, layer in stages], "site": [name for name, _ in stages]}
+    columns = _columns(scores, by_example, top_k)
+    layers = {"layer": [stage.layer for stage in shown], "site": [stage.site for stage in shown]}
     axes: Any = [{"condition": list(conditions)}, example_index(tasks), layers]
-    rows = long_form(axes, **{name: values[..., : len(stages)] for name, values in columns.items()})
-    used = example_index(tasks).assign(
-        prompt_ids=[list(items[i].prompt) for i in golds],
-        answer_ids=[list(items[i].targets) for i in golds],
+    rows = long_form(axes, **{name: values[..., : len(shown)] for name, values in columns.items()})
+    tokens_used = example_index(tasks).assign(
+        prompt_ids=[list(answers[0].prompt) for answers, _ in by_example],
+        answer_ids=[list(answers[0].targets) for answers, _ in by_example],
     )
-    wrong = [
-        sum(c.strip() not in {a.strip() for a in e.answers} for c in e.choices)
-        for e, _ in labelled(tasks)
-    ]
-    clashes = sum(len(rivals) < count for (_, rivals), count in zip(options, wrong, strict=True))
-    doubts = [
-        f"In {clashes} examples a wrong choice starts with the answer's token, so the first token "
-        "cannot tell them apart. Use scoring='whole_answer'."
-    ] * bool(clashes)
-    return rows, used, doubts
+    return LensReading(rows, tokens_used, _doubts(tasks, by_example))
 
 
 def candidates(
     encoder: Encoder, example: Example, label: str, *, whole: bool = False
-) -> tuple[list[Item], list[Item]]:
-    """Items for the accepted answers, gold first, and for the choices that differ from them all."""
+) -> Candidates:
+    """Unless `whole`, each item scores only its answer's first token."""
     if "continuation" in example.meta and not whole:
         raise ValueError(
             f"The choices of {label} change the context, not the answer. Use evaluate, or "
             "scoring='whole_answer'."
         )
     items = encoder.answers(example, [*example.answers, *example.choices], label)
-    items = items if whole else [encoder.first_token(item) for item in items]
+    if not whole:
+        items = [encoder.first_token(item) for item in items]
     answers = list(dict.fromkeys(items[: len(example.answers)]))
-    return answers, [item for item in items[len(example.answers) :] if item not in answers]
+    choices = items[len(example.answers) :]
+    return Candidates(answers, [item for item in choices if item not in answers])
 
 
-def _stages(net: Network, site: str, lens: TunedLens | None) -> list[Stage]:
+def require_lens(runner: Runner, plans: Sequence[Plan]) -> None:
+    runner.checks.require_lens()
+    if runner.route(plans).own_head:
+        raise ValueError(
+            "The lens cannot see a hook after the last block. Hook the last block's "
+            "hook_resid_post."
+        )
+
+
+def _columns(scores: Arrays, by_example: Sequence[Candidates], top_k: int) -> Arrays:
+    """From `[condition, item, stage]` to the result's columns, as `[condition, example, stage]`."""
+    log_prob, rank = scores["log_prob"], scores["rank"]
+    golds, best_ranks, logit_diffs, gold = [], [], [], 0
+    for answers, rivals in by_example:
+        first_rival, end = gold + len(answers), gold + len(answers) + len(rivals)
+        rival_log_prob = np.nan
+        if rivals:  # The one that the clean model's output prefers.
+            rival_log_prob = log_prob[:, first_rival + log_prob[0, first_rival:end, -1].argmax()]
+        golds.append(gold)
+        best_ranks.append(rank[:, gold:first_rival].min(1))
+        logit_diffs.append(log_prob[:, gold] - rival_log_prob)
+        gold = end
+    prob, best_rank = np.exp(log_prob[:, golds]), np.stack(best_ranks, 1)
+    columns = {
+        "prob": prob,
+        "rank": rank[:, golds].astype(int),
+        "correct": best_rank == 1,
+        "in_top_k": best_rank <= top_k,
+        "logit_diff": np.stack(logit_diffs, 1),
+        "delta_p": 100 * (prob - prob[0]),
+    }
+    if "kl" in scores:
+        columns["kl"] = scores["kl"][:, golds]
+    return columns
+
+
+def _doubts(tasks: Sequence[Task], by_example: Sequence[Candidates]) -> list[str]:
+    n_clashes = 0
+    for (example, _), (_, rivals) in zip(labelled(tasks), by_example, strict=True):
+        accepted = {answer.strip() for answer in example.answers}
+        n_clashes += len(rivals) < sum(choice.strip() not in accepted for choice in example.choices)
+    if not n_clashes:
+        return []
+    return [
+        f"In {n_clashes} examples a wrong choice starts with the answer's token, so the first token "
+        "cannot tell them apart. Use scoring='whole_answer'."
+    ]
+
+
+def _stages(runner: Runner, site: str, lens: TunedLens | None) -> list[Stage]:
     if lens is not None:
         if not isinstance(lens, TunedLens):
             raise TypeError("lens must come from train_tuned_lens or load_tuned_lens.")
@@ -206,33 +253,22 @@ def _stages(net: Network, site: str, lens: TunedLens | None) -> list[Stage]:
             raise ValueError(
                 "A tuned lens has no translators between attention and MLP. Use site='post'."
             )
-        lens.check(net)
-    stages = [
-        (name, layer)
-        for layer in range(net.n_layers)
-        for name in (("mid", "post") if site == "both" else (site,))
-    ]
-    for name, layer in stages:
-        net.hook_name(layer, name)
-    return stages
+        lens.check(runner.net)
+    if site != "post":
+        runner.checks.require_mid()
+    sites = ("mid", "post") if site == "both" else (site,)
+    return [Stage(name, layer) for layer in range(runner.net.n_layers) for name in sites]
 
 
 def _decoder(
-    net: Network, lens: TunedLens | None, states: Mapping[Stage, Tensor], stages: Sequence[Stage]
+    this_pass: Pass, stages: Sequence[Stage], lens: TunedLens | None
 ) -> Callable[[slice], Float[Tensor, "row vocab"]]:
-    """Logits for any run of the stages' rows, end to end, so that a few prompts still fill a product."""
-    parts = [states[s] if lens is None else lens.translate(states[s], s[1]) for s in stages]
-    resid = torch.cat([part.to(parts[-1].device) for part in parts])
-    return lambda rows: net.unembed(resid[rows])
-
-
-def require_lens(runner: Runner, plans: Sequence[Plan]) -> None:
-    runner.checks.require_lens()
-    if runner.route(plans)[2]:
-        raise ValueError(
-            "The lens cannot see a hook after the last block. Hook the last block's "
-            "hook_resid_post."
-        )
+    """Logits for any slice of the stages' rows laid end to end, which keeps the products large."""
+    resids = [this_pass.states[stage] for stage in stages]
+    if lens is not None:
+        resids = [lens.translate(r, stage.layer) for r, stage in zip(resids, stages, strict=True)]
+    joined = torch.cat([resid.to(resids[-1].device) for resid in resids])
+    return lambda rows: this_pass.net.unembed(joined[rows])
 
 
 def _scores(
@@ -244,37 +280,44 @@ def _scores(
     lens: TunedLens | None,
     kl: bool,
 ) -> Arrays:
+    """`log_prob`, `rank` and perhaps `kl`, as `[condition, item, stage]`."""
     require_lens(runner, plans)
-    clean: dict[Stage, Tensor] = {}
-    scores: dict[Stage, dict[str, Tensor]] = {}
 
-    def read(state: Pass) -> dict[str, Tensor]:
-        if state.condition == 0:
-            clean.update(state.states)
-        batch, changed = state.batch, [stage for stage in stages if stage[1] >= state.start]
-        if changed:
-            logits_of = _decoder(runner.net, lens, state.states, changed)
-            found = score(batch, logits_of, len(changed))
-            if kl:
-                by_row = torch.zeros(len(changed) * len(batch.nodes))
-                clean_of = _decoder(runner.net, lens, clean, changed)
-                for rows in chunks(len(by_row)) if state.condition else ():
-                    pair = clean_of(rows).log_softmax(-1), logits_of(rows).log_softmax(-1)
-                    by_row[rows] = divergence(*pair).cpu()
-                found["kl"] = per_item(
-                    batch, state.per_read(by_row.view(len(changed), -1).T), "sum"
-                )
-            for index, stage in enumerate(changed):
-                scores[stage] = {name: values[:, index] for name, values in found.items()}
-        return {
-            name: torch.stack([scores[stage][name] for stage in stages], 1)
-            for name in scores[stages[0]]
-        }
+    def decode(this_pass: Pass, chosen: list[Stage]) -> dict[str, Tensor]:
+        scores = score(this_pass.batch, _decoder(this_pass, chosen, lens), len(chosen))
+        if kl:
+            scores["kl"] = _divergences(this_pass, chosen, lens)
+        return scores
 
-    return runner.measure(items, plans, read, {site for site, _ in stages})
+    @lru_cache(maxsize=1)
+    def decode_clean(clean: Pass) -> dict[str, Tensor]:
+        return decode(clean, stages)
+
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        clean = decode_clean(this_pass.clean)
+        n_same = sum(stage.layer < this_pass.start for stage in stages)
+        if this_pass is this_pass.clean or n_same == len(stages):
+            return clean
+        changed = decode(this_pass, stages[n_same:])
+        return {name: torch.cat([clean[name][:, :n_same], changed[name]], 1) for name in clean}
+
+    return runner.measure(items, plans, read, stages)
 
 
-def _tops(
+def _divergences(
+    this_pass: Pass, stages: list[Stage], lens: TunedLens | None
+) -> Float[Tensor, "item stage"]:
+    by_row = torch.zeros(len(stages) * len(this_pass.final))
+    if this_pass is not this_pass.clean:
+        clean, edited = (_decoder(each, stages, lens) for each in (this_pass.clean, this_pass))
+        for rows in chunks(len(by_row)):
+            by_row[rows] = divergence(
+                clean(rows).log_softmax(-1), edited(rows).log_softmax(-1)
+            ).cpu()
+    return per_item(this_pass.batch, this_pass.per_read(by_row.view(len(stages), -1).T), "sum")
+
+
+def _top_predictions(
     runner: Runner,
     items: Sequence[Item],
     plans: Sequence[Plan],
@@ -282,16 +325,16 @@ def _tops(
     stages: list[Stage],
     lens: TunedLens | None,
 ) -> Arrays:
+    """`token` and `prob`, as `[condition, 1, position, stage]`."""
     require_lens(runner, plans)
 
-    def read(state: Pass) -> dict[str, Tensor]:
-        logits_of = _decoder(runner.net, lens, state.states, stages)
-        tops = [
-            logits_of(rows).softmax(-1).max(-1) for rows in chunks(len(stages) * len(state.final))
-        ]
-        return {
-            name: torch.cat([top[part] for top in tops]).view(len(stages), -1).T[None]
-            for part, name in enumerate(("prob", "token"))
-        }
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        logits_of, tokens, probs = _decoder(this_pass, stages, lens), [], []
+        for rows in chunks(len(stages) * len(this_pass.final)):
+            logits = logits_of(rows)
+            tokens.append(logits.argmax(-1))
+            probs.append(logits.softmax(-1).amax(-1))
+        joined = {"token": torch.cat(tokens), "prob": torch.cat(probs)}
+        return {name: values.view(len(stages), -1).T[None] for name, values in joined.items()}
 
-    return runner.measure(items, plans, read, ["post"])
+    return runner.measure(items, plans, read, stages)

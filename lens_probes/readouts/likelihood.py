@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 
 from lens_probes.arguments import at_least
 from lens_probes.data.example import Example, Task
+from lens_probes.data.labels import Label
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.text import as_texts
 from lens_probes.data.tokens import Item, labelled
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.engine.scoring import score
-from lens_probes.interventions.conditions import InterventionLike, Interventions, as_conditions
+from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
 from lens_probes.readouts.record import example_index, long_form, record
@@ -25,6 +27,7 @@ from lens_probes.results.intervals import Z, wilson
 from lens_probes.results.result import Result
 
 
+@uses_model
 def evaluate(
     model: Model,
     tasks: Any,
@@ -46,6 +49,10 @@ def evaluate(
     Args:
         tasks: One task or several: names, files or examples.
         limit: Use the first examples of each.
+
+    >>> result = lp.evaluate(model, "capitals", {"no 1.2": lp.scale_heads("1.2")}, limit=8)
+    >>> result.summary().query("metric == 'acc'")["condition"].tolist()
+    ['clean', 'no 1.2']
     """
     conditions = as_conditions(interventions)
     loaded = as_tasks(tasks, limit=limit, names_only=True)
@@ -63,6 +70,7 @@ def evaluate(
     )
 
 
+@uses_model
 def perplexity(
     model: Model,
     text: Any,
@@ -82,32 +90,23 @@ def perplexity(
         text: `"wikitext2"`, `"c4"`, a file, or a list of texts.
         window: Tokens in a window. The model's context, up to 4,096, unless given.
         max_windows: Use only the first windows.
+
+    >>> texts = ["The capital of France is Paris. The capital of Peru is Lima."] * 4
+    >>> lp.perplexity(model, texts, window=16, max_windows=2).rows["n_tokens"].tolist()
+    [15, 15]
     """
     conditions = as_conditions(interventions)
     runner = Runner(model, "hugging_face", **options)
-    task, items, protocol = text_windows(runner, text, window, max_windows)
-    rows = score_windows(runner, task, items, conditions)
-    return record("perplexity", rows, runner, [task], conditions, protocol)
-
-
-def harness_model(
-    model: Model, intervention: InterventionLike | None = None, **options: Unpack[RunOptions]
-) -> Any:
-    """The model under an intervention, for `lm_eval.simple_evaluate`. Needs the extra `lm-eval`.
-
-    It serves log-likelihood, rolling log-likelihood and generation requests.
-    """
-    try:
-        from lens_probes.readouts.harness import HarnessModel
-    except ImportError as error:
-        raise ImportError(
-            "This needs lm-eval: install lens_probes with its extra [lm-eval]."
-        ) from error
-    return HarnessModel(model, intervention, **options)
+    windows = text_windows(runner, text, window, max_windows)
+    rows = score_windows(runner, windows, conditions)
+    return record("perplexity", rows, runner, [windows.task], conditions, windows.protocol)
 
 
 def likelihoods(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
-    arrays = runner.measure(items, plans, lambda state: score(state.batch, state.logits))
+    """Each item's `log_prob` and worst `rank`, as `[condition, item]`."""
+    arrays = runner.measure(
+        items, plans, lambda this_pass: score(this_pass.batch, this_pass.logits)
+    )
     return {name: values[..., 0] for name, values in arrays.items()}
 
 
@@ -121,26 +120,28 @@ def score_tasks(
     runner: Runner, tasks: Sequence[Task], conditions: Mapping[str, Condition]
 ) -> pd.DataFrame:
     scorable(tasks)
-    examples = [example for task in tasks for example in task]
-    options = [
-        runner.encoder.answers(e, e.choices or e.answers, label) for e, label in labelled(tasks)
+    n_ctx, examples = runner.net.n_ctx, labelled(tasks)
+    by_example = [
+        runner.encoder.answers(example, example.choices or example.answers, label)
+        for example, label in examples
     ]
-    items = [item.truncated(runner.net.n_ctx) for own in options for item in own]
+    items = [item.truncated(n_ctx) for choices in by_example for item in choices]
     arrays = compute(runner, likelihoods, items, list(conditions.values()))
-    ends = np.cumsum([len(own) for own in options])[:-1]
+    ends = np.cumsum([len(choices) for choices in by_example])[:-1]
     scores, ranks = (np.split(arrays[name], ends, axis=1) for name in ("log_prob", "rank"))
-    verdicts = np.array([_judge(*parts) for parts in zip(examples, scores, ranks, strict=True)])
+    verdicts = [_judge(example, scores[i], ranks[i]) for i, (example, _) in enumerate(examples)]
     rows = long_form(
         [{"condition": list(conditions)}, example_index(tasks)],
-        correct=verdicts[:, 0].T,
-        correct_norm=verdicts[:, 1].T,
+        correct=np.stack([verdict.correct for verdict in verdicts], axis=1),
+        correct_norm=np.stack([verdict.correct_norm for verdict in verdicts], axis=1),
     )
     rows["loglikelihoods"] = [
-        own[condition].tolist() for condition in range(len(conditions)) for own in scores
+        of_example[condition].tolist()
+        for condition in range(len(conditions))
+        for of_example in scores
     ]
-    rows["truncated"] = [
-        any(len(item.ids) > runner.net.n_ctx for item in own) for own in options
-    ] * len(conditions)
+    truncated = [any(len(item.ids) > n_ctx for item in choices) for choices in by_example]
+    rows["truncated"] = truncated * len(conditions)
     return rows
 
 
@@ -154,16 +155,15 @@ def score_doubts(rows: pd.DataFrame, tasks: Sequence[Task]) -> list[str]:
     clean = rows[rows["condition"] == "clean"]
     table = clean.groupby("task", sort=False)["correct"].agg(["mean", "size", "sem"])
     guessing = chance(tasks)["chance"].to_numpy()
-    lost = table.index[wilson(table["mean"], table["size"])[0] <= guessing]
+    at_chance = table.index[wilson(table["mean"], table["size"])[0] <= guessing]
     doubts = []
-    if len(lost):
-        overall = (
-            table["mean"].mean() - Z * np.sqrt((table["sem"] ** 2).sum()) / len(table)
-            <= guessing.mean()
-        )
-        average = ", nor on the average of the tasks" if overall and len(table) > 1 else ""
+    if len(at_chance):
+        error_of_average = np.sqrt((table["sem"] ** 2).sum()) / len(table)
+        average = ""
+        if len(table) > 1 and table["mean"].mean() - Z * error_of_average <= guessing.mean():
+            average = ", nor on the average of the tasks"
         doubts.append(
-            f"The intact model is not clearly above chance on {', '.join(lost)}{average}, so "
+            f"The intact model is not clearly above chance on {', '.join(at_chance)}{average}, so "
             "damage cannot show there. Use more examples, or tasks that it can do, such as "
             "arc_easy, piqa or lambada_openai."
         )
@@ -175,29 +175,35 @@ def score_doubts(rows: pd.DataFrame, tasks: Sequence[Task]) -> list[str]:
     return doubts
 
 
-def text_windows(
-    runner: Runner, text: Any, window: int | None, max_windows: int | None
-) -> tuple[Task, list[Item], dict[str, Any]]:
-    """The text as a task of one example, its windows, and the protocol for the record."""
+class Windows(NamedTuple):
+    """A text as a task of one example, its windows, and how they were cut."""
+
+    task: Task
+    items: list[Item]
+    protocol: dict[str, Any]
+
+
+def text_windows(runner: Runner, text: Any, window: int | None, max_windows: int | None) -> Windows:
     at_least(2, window=window)
     at_least(1, max_windows=max_windows)
     if window is not None and window > runner.net.n_ctx:
         raise ValueError(f"window={window} exceeds the model's context of {runner.net.n_ctx}.")
     joined = "\n\n".join(as_texts(text, "perplexity"))
-    ids = runner.encoder.document(joined)
+    task = Task(Path(text).stem if isinstance(text, str | Path) else "text", [Example(joined)])
+    ids = tuple(runner.encoder.document(joined))
     size = window or max(2, min(runner.net.n_ctx, 4096, len(ids)))
     if len(ids) < size:
         raise ValueError(f"The text has {len(ids)} tokens, fewer than one window of {size}.")
     starts = range(0, len(ids) - size + 1, size)[:max_windows]
     items = [
         Item(
-            tuple(ids[i : i + size - 1]),
-            size - 1,
-            tuple(range(size - 1)),
-            tuple(ids[i + 1 : i + size]),
-            label=f"window {i // size}",
+            ids=ids[start : start + size - 1],
+            n_prompt=size - 1,
+            reads=tuple(range(size - 1)),
+            targets=ids[start + 1 : start + size],
+            label=Label.of(task.name, number, "window"),
         )
-        for i in starts
+        for number, start in enumerate(starts)
     ]
     protocol = {
         "unit": "token",
@@ -205,43 +211,44 @@ def text_windows(
         "stride": size,
         "joined_with": "\n\n",
         "tail": "dropped",
+        "tokens": len(ids),
+        "tokens_scored": len(items) * (size - 1),
     }
-    protocol |= {"tokens": len(ids), "tokens_scored": len(items) * (size - 1)}
-    return (
-        Task(Path(text).stem if isinstance(text, str | Path) else "text", [Example(joined)]),
-        items,
-        protocol,
-    )
+    return Windows(task, items, protocol)
 
 
 def score_windows(
-    runner: Runner, task: Task, items: Sequence[Item], conditions: Mapping[str, Condition]
+    runner: Runner, windows: Windows, conditions: Mapping[str, Condition]
 ) -> pd.DataFrame:
-    log_prob = compute(runner, likelihoods, items, list(conditions.values()))["log_prob"]
-    count = len(items[0].targets)
+    log_prob = compute(runner, likelihoods, windows.items, list(conditions.values()))["log_prob"]
+    n_tokens = len(windows.items[0].targets)
     axes = [
         {"condition": list(conditions)},
-        {"task": task.name, "example": range(len(items)), "n_tokens": count},
+        {"task": windows.task.name, "example": range(len(windows.items)), "n_tokens": n_tokens},
     ]
-    return long_form(axes, loss=-log_prob / count)
+    return long_form(axes, loss=-log_prob / n_tokens)
 
 
-def _judge(
-    example: Example, scores: np.ndarray, ranks: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`acc` and `acc_norm` for each condition."""
+class _Verdict(NamedTuple):
+    """Whether one example is right under each condition, for `acc` and for `acc_norm`."""
+
+    correct: np.ndarray
+    correct_norm: np.ndarray
+
+
+def _judge(example: Example, scores: np.ndarray, ranks: np.ndarray) -> _Verdict:
+    """`scores` and `ranks` are `[condition, choice]`."""
     if not example.choices:
-        greedy = (ranks == 1).any(1)
-        return greedy, greedy
+        is_greedy = (ranks == 1).any(1)
+        return _Verdict(is_greedy, is_greedy)
     verbatim = example.meta.get("verbatim")
-    lengths = np.array(
-        [len(choice if verbatim else choice.strip(" ")) for choice in example.choices]
-    )
+    lengths = np.array([len(text if verbatim else text.strip(" ")) for text in example.choices])
     if "continuation" in example.meta:  # All choices score the same text.
         lengths[:] = 1
-    answers = [answer.strip() for answer in example.answers]
-    accepted = [i for i, choice in enumerate(example.choices) if choice.strip() in answers]
-    accepted = [example.gold] if "gold" in example.meta else accepted
-    return np.isin(scores.argmax(1), accepted), np.isin(
-        (scores / lengths.clip(min=1)).argmax(1), accepted
-    )
+    if "gold" in example.meta:
+        accepted = [example.gold]
+    else:
+        answers = {answer.strip() for answer in example.answers}
+        accepted = [i for i, choice in enumerate(example.choices) if choice.strip() in answers]
+    per_character = scores / lengths.clip(min=1)
+    return _Verdict(np.isin(scores.argmax(1), accepted), np.isin(per_character.argmax(1), accepted))

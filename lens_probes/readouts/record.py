@@ -14,7 +14,7 @@ from lens_probes._version import __version__
 from lens_probes.data.example import Task
 from lens_probes.engine.runner import Condition, Runner
 from lens_probes.interventions.pruning.weights import Weights
-from lens_probes.models import identity
+from lens_probes.models import identity, user_hooks
 from lens_probes.results.result import Result
 
 
@@ -55,34 +55,31 @@ def record(
     """The `doubts` are kept with the result, and also raised as Python warnings."""
     meta = {
         "model": identity.describe(runner.net),
+        "hooks": user_hooks.in_force(runner.net),
         "bos": runner.bos,
         "data": {task.name: {"n": len(task), "fingerprint": task.fingerprint} for task in tasks},
         "interventions": {
-            name: [repr(part) for part in parts] for name, parts in conditions.items() if parts
+            name: list(map(repr, condition)) for name, condition in conditions.items() if condition
         },
         **settings,
         "versions": {"lens-probes": __version__}
         | {name: version(name) for name in ("transformer-lens", "transformers", "torch")},
     }
     tables = dict(tables or {})
-    pruned = [
-        (name, part)
-        for name, parts in conditions.items()
-        for part in parts
-        if isinstance(part, Weights)
+    prunings = [
+        (name, intervention)
+        for name, condition in conditions.items()
+        for intervention in condition
+        if isinstance(intervention, Weights)
     ]
-    if pruned:
-        tables["sparsity"] = pd.concat(
-            [
-                part.table.assign(condition=name)[["condition", *part.table]]
-                for name, part in pruned
-            ],
-            ignore_index=True,
-        )
+    if prunings:
+        named = [pruned.table.assign(condition=name) for name, pruned in prunings]
+        columns = ["condition", *prunings[0][1].table]
+        tables["sparsity"] = pd.concat(named, ignore_index=True)[columns]
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)
-    remedies = [f"{name}: {note}" for name, part in pruned for note in part.notes]
-    return Result(kind, rows, meta, tables, list(findings), [*doubts, *remedies])
+        warnings.warn(doubt, stacklevel=4)  # Past the readout and its decorator.
+    notes = [f"{name}: {note}" for name, pruned in prunings for note in pruned.notes]
+    return Result(kind, rows, meta, tables, list(findings), [*doubts, *notes])
 
 
 def name_of(function: Any) -> str:
@@ -90,8 +87,6 @@ def name_of(function: Any) -> str:
     if hasattr(function, "func"):
         fixed = ", ".join(f"{key}={value!r:.80}" for key, value in function.keywords.items())
         return f"{name_of(function.func)}({fixed})"
-    return (
-        function
-        if isinstance(function, str)
-        else getattr(function, "__name__", type(function).__name__)
-    )
+    if isinstance(function, str):
+        return function
+    return getattr(function, "__name__", type(function).__name__)

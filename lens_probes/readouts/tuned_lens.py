@@ -5,28 +5,23 @@ from __future__ import annotations
 import json
 import pickle
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_probes.arguments import at_least
-from lens_probes.data.text import as_texts
-from lens_probes.data.tokens import Item
-from lens_probes.engine.passes import ROWS, Pass
-from lens_probes.engine.runner import Runner, RunOptions
-from lens_probes.engine.scoring import divergence
+from lens_probes.engine.entry import uses_model
 from lens_probes.models import identity
 from lens_probes.models.network import Model, Network
-from lens_probes.models.weights import is_processed
+from lens_probes.models.wrapping import wrap
 from lens_probes.results import storage
+
+_DAMAGE = (KeyError, TypeError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError)
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +31,10 @@ class TunedLens:
     Attributes:
         held_out: After training, each layer's KL(output ‖ lens) on unseen text, in nats per
             token, for `logit_lens` and for `tuned_lens`.
+
+    >>> lens = lp.train_tuned_lens(model, ["The capital of Peru is Lima. " * 40], steps=2, length=16)
+    >>> list(lens.held_out)
+    ['layer', 'logit_lens', 'tuned_lens']
     """
 
     weight: Float[Tensor, "layer d_model d_model"]
@@ -54,7 +53,7 @@ class TunedLens:
     ) -> Float[Tensor, "row d_model"]:
         if layer == len(self.bias):
             return resid
-        return _translate(
+        return translate(
             resid, self.weight[layer].to(resid.device), self.bias[layer].to(resid.device)
         )
 
@@ -68,13 +67,17 @@ class TunedLens:
         )
 
 
+@uses_model
 def load_tuned_lens(model: Model, folder: str | Path) -> TunedLens:
     """Open a lens saved here, or a checkpoint of the `tuned-lens` project.
 
     That project's `params.pt` is read as tensors only: no code in it can run. Its translator
     l + 1 reads the input of block l + 1, which is our layer l.
+
+    >>> lens = lp.train_tuned_lens(model, ["The capital of Peru is Lima. " * 40], steps=2, length=16)
+    >>> lens = lp.load_tuned_lens(model, lens.save("lens"))
     """
-    net, folder = Network(model), Path(folder)
+    net, folder = wrap(model), Path(folder)
     if (folder / "tuned_lens.json").exists() or not (folder / "params.pt").exists():
         header, files = storage.read_files(folder, "tuned_lens.json", ("made_with", "held_out"))
         tensors = safetensors.torch.load(files["translators.safetensors"])
@@ -82,158 +85,41 @@ def load_tuned_lens(model: Model, folder: str | Path) -> TunedLens:
         lens = TunedLens(tensors["weight"], tensors["bias"], header["made_with"], held_out)
         lens.check(net)
         return lens
-    if is_processed(net):
+    return _from_tuned_lens_project(net, folder)
+
+
+def _from_tuned_lens_project(net: Network, folder: Path) -> TunedLens:
+    if net.is_processed:
         raise ValueError(
             "Published translators expect unprocessed weights. Use "
             f"lens_probes.load_model({net.name!r})."
         )
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        shape, base = (
-            (config["num_hidden_layers"], config["d_model"]),
-            config["base_model_name_or_path"],
-        )
+        base = config["base_model_name_or_path"]
+        n_layers, width = config["num_hidden_layers"], config["d_model"]
         state = torch.load(folder / "params.pt", map_location="cpu", weights_only=True)
-        weight = torch.stack([state[f"{layer}.weight"] for layer in range(1, shape[0])]).float()
-        bias = torch.stack(
-            [state.get(f"{layer}.bias", torch.zeros(shape[1])) for layer in range(1, shape[0])]
-        ).float()
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        RuntimeError,
-        EOFError,
-        pickle.UnpicklingError,
-    ) as error:
+        layers = range(1, n_layers)
+        weight = torch.stack([state[f"{layer}.weight"] for layer in layers]).float()
+        no_bias = torch.zeros(weight.shape[1])
+        bias = torch.stack([state.get(f"{layer}.bias", no_bias) for layer in layers]).float()
+    except _DAMAGE as error:
         raise ValueError(
             f"{folder} is not a tuned-lens checkpoint of plain tensors ({type(error).__name__})."
         ) from error
-    if shape != (net.n_layers, net.cfg.d_model):
+    if (n_layers, width) != (net.n_layers, net.cfg.d_model):
         raise ValueError(
-            f"{folder} is for {base}, with {shape[0]} layers of width {shape[1]}, not for "
-            f"{net.name}."
+            f"{folder} is for {base}, with {n_layers} layers of width {width}, not for {net.name}."
         )
     if Path(base).name.lower() != Path(net.name).name.lower():
         warnings.warn(
             f"This lens was trained on {base}. It is wrong unless {net.name} is that model.",
-            stacklevel=2,
+            stacklevel=4,
         )
     return TunedLens(weight, bias, identity.signature(net))
 
 
-def train_tuned_lens(
-    model: Model,
-    text: Any,
-    *,
-    steps: int = 250,
-    tokens_per_step: int = 256,
-    length: int = 64,
-    learning_rate: float = 0.1,
-    seed: int = 0,
-    **options: Unpack[RunOptions],
-) -> TunedLens:
-    """Train each layer's translator to minimise KL(output ‖ lens), with the model frozen.
-
-    The optimiser is the authors': Nesterov momentum 0.9, a linear decay, weight decay 1e-3 and
-    gradients clipped at norm 1. They use 2¹⁸ tokens a step; the default here suits a laptop.
-    The last tenth of the text is never trained on, and gives `.held_out`.
-
-    Args:
-        text: `"wikitext2"`, `"c4"`, a file, or a list of texts.
-        length: Tokens in each window of the text.
-    """
-    at_least(1, steps=steps, tokens_per_step=tokens_per_step, length=length)
-    runner = Runner(model, "hugging_face", **options)
-    net = runner.net
-    runner.checks.require_lens()
-    ids = runner.encoder.document("\n\n".join(as_texts(text, "calibration")))
-    every = [
-        Item(tuple(ids[i : i + length]), length, tuple(range(length)))
-        for i in range(0, len(ids) - length + 1, length)
-    ]
-    if len(every) < 2:
-        raise ValueError(f"The text has {len(ids)} tokens: too few for two windows of {length}.")
-    cut = len(every) - max(1, len(every) // 10)
-    plans = runner.plans([()], every[:1])
-    width, layers = net.cfg.d_model, range(net.n_layers - 1)
-    translators = [
-        [
-            torch.zeros(shape, device=net.device, requires_grad=True)
-            for shape in ((width, width), (width,))
-        ]
-        for _ in layers
-    ]
-    optimiser = torch.optim.SGD(
-        [part for own in translators for part in own],
-        lr=learning_rate,
-        momentum=0.9,
-        nesterov=True,
-        weight_decay=1e-3,
-    )
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
-    rng = np.random.default_rng(seed)
-
-    def states(items: list[Item]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """The output's log-probabilities and each layer's residual, a few tokens at a time."""
-
-        def read(state: Pass) -> Tensor:
-            return torch.stack(
-                [
-                    state.per_read(state.states["post", i]).to(net.device)
-                    for i in range(net.n_layers)
-                ],
-                1,
-            )
-
-        for _, readings in runner.run(items, plans, read, ["post"]):
-            for rows in readings[0].split(ROWS):
-                with torch.no_grad():
-                    target = net.unembed(rows[:, -1]).log_softmax(-1)
-                yield target, list(rows.unbind(1))
-
-    with runner.progress(steps, "tuned lens") as bar:
-        runner.silent = True
-        for _ in range(steps):
-            chosen = [
-                every[index] for index in rng.integers(cut, size=max(1, tokens_per_step // length))
-            ]
-            optimiser.zero_grad()
-            for target, resids in states(chosen):
-                wanted = target.exp()
-                for resid, own in zip(resids, translators, strict=False):
-                    with torch.enable_grad():
-                        logits = net.unembed(_translate(resid, *own))
-                    # The gradient of the KL with respect to the logits is lens − output.
-                    logits.backward(
-                        logits.detach().softmax(-1).sub_(wanted).div_(len(chosen) * length),
-                        inputs=own,
-                    )
-            for own in translators:
-                torch.nn.utils.clip_grad_norm_(own, 1.0, error_if_nonfinite=True)
-            optimiser.step()
-            schedule.step()
-            bar.update()
-
-    unseen = every[cut:][:: max(1, (len(every) - cut) * length // 2048)]
-    totals = torch.zeros(len(layers), 2)
-    with torch.no_grad():
-        for target, resids in states(unseen):
-            for layer in layers:
-                for column, resid in enumerate(
-                    (resids[layer], _translate(resids[layer], *translators[layer]))
-                ):
-                    totals[layer, column] += float(
-                        divergence(target, net.unembed(resid).log_softmax(-1)).sum()
-                    )
-    held_out = pd.DataFrame(
-        (totals / (len(unseen) * length)).numpy(), columns=["logit_lens", "tuned_lens"]
-    ).reset_index(names="layer")
-    weight, bias = (torch.stack(parts).detach().cpu() for parts in zip(*translators, strict=True))
-    return TunedLens(weight, bias, identity.signature(net), held_out)
-
-
-def _translate(
+def translate(
     resid: Float[Tensor, "row d_model"], weight: Tensor, bias: Tensor
 ) -> Float[Tensor, "row d_model"]:
     return resid.float() + torch.nn.functional.linear(resid.float(), weight, bias)

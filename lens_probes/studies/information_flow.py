@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, Unpack
 
-import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from lens_probes.arguments import at_least
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Item
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
@@ -22,6 +24,7 @@ from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.results.result import Result
 
 
+@uses_model
 def sweep_knockout(
     model: Model,
     examples: Any,
@@ -40,46 +43,46 @@ def sweep_knockout(
         keys: The positions to block, or several such by name.
         window: Layers to block at a time. Geva et al. use 9 of 48; the default is that share of
             this model's, and at least 3.
+
+    >>> figure = lp.sweep_knockout(model, lp.load_task("capitals", limit=4), "subject").plot()
     """
     at_least(1, window=window)
     tasks, runner = as_tasks(examples), Runner(model, **options)
-    depth = runner.net.n_layers
-    width = window or max(3, round(9 * depth / 48))
-    named = dict(keys) if isinstance(keys, Mapping) else {str(keys): keys}
-    spans = [
-        range(max(0, centre - width // 2), min(depth, centre + (width + 1) // 2))
-        for centre in range(depth)
-    ]
+    layers = runner.net.attention_layers  # A hybrid's other blocks have no edges to block.
+    width = window or max(3, round(9 * len(layers) / 48))
+    keys_by_name = dict(keys) if isinstance(keys, Mapping) else {str(keys): keys}
+    windows = {
+        centre: layers[max(0, index - width // 2) : index + (width + 1) // 2]
+        for index, centre in enumerate(layers)
+    }
     conditions = {
-        f"{name}, layer {i}": (knockout(own, queries=queries, layers=span),)
-        for name, own in named.items()
-        for i, span in enumerate(spans)
+        f"{name}, layer {centre}": (knockout(blocked, queries=queries, layers=window_layers),)
+        for name, blocked in keys_by_name.items()
+        for centre, window_layers in windows.items()
     }
     items = runner.encoder.prompts(tasks)
     prob = compute(runner, _top_token, items, [(), *conditions.values()])["prob"].astype(float)
-    axes: Any = [
-        {"condition": np.repeat(list(named), depth), "layer": [*range(depth)] * len(named)},
-        example_index(tasks),
-    ]
+    cells = pd.DataFrame(product(keys_by_name, layers), columns=["condition", "layer"])
     rows = long_form(
-        axes, p_clean=prob[0], p_knockout=prob[1:], relative_change=100 * (prob[1:] / prob[0] - 1)
+        [cells, example_index(tasks)],
+        p_clean=prob[0],
+        p_knockout=prob[1:],
+        relative_change=100 * (prob[1:] / prob[0] - 1),
     )
     doubts = [
         f"{name} includes position 0 in {count} prompts. That also removes the attention sink, "
         "which disturbs the model whatever the token is."
-        for name, own in named.items()
-        if (count := sum(Where.of(own).codes(item)[0] for item in items))
+        for name, blocked in keys_by_name.items()
+        if (count := sum(Where.of(blocked).codes(item)[0] for item in items))
     ]
     return record("knockout", rows, runner, tasks, conditions, {"window": width}, doubts=doubts)
 
 
 def _top_token(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
-    top: list[Tensor] = []
+    """The probability, under each plan, of the token that the clean model ranks first."""
 
-    def read(state: Pass) -> dict[str, Tensor]:
-        probs = state.logits().softmax(-1)
-        if state.condition == 0:
-            top[:] = [probs.argmax(-1, keepdim=True)]
-        return {"prob": state.per_read(probs.gather(1, top[0])[:, 0])}
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        top = this_pass.clean.log_probs.argmax(-1, keepdim=True)
+        return {"prob": this_pass.per_read(this_pass.log_probs.gather(1, top)[:, 0].exp())}
 
     return runner.measure(items, plans, read)

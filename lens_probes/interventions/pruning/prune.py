@@ -5,8 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -14,19 +13,23 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lens_probes.arguments import at_least, one_of
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.memory import reusing_memory
-from lens_probes.engine.runner import Runner, RunOptions
-from lens_probes.interventions.pruning import pruners
+from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.pruning.calibration import Stream, windows
-from lens_probes.interventions.pruning.pruners import METHODS, Method, Sparsity, as_sparsity
+from lens_probes.interventions.pruning.methods import METHODS, PRUNERS, Method, Pruner
+from lens_probes.interventions.pruning.pruners import Sparsity
+from lens_probes.interventions.pruning.targets import choose_targets
 from lens_probes.interventions.pruning.weights import Weights
+from lens_probes.jobs.digests import digest
 from lens_probes.jobs.pieces import cache_key
-from lens_probes.jobs.store import Store, digest
-from lens_probes.models import weights
+from lens_probes.jobs.store import Store
+from lens_probes.models import user_hooks, weights
+from lens_probes.models.matrices import Matrix, Slot
 from lens_probes.models.network import Model, Network
-from lens_probes.models.weights import Matrix, Slot
 
 
+@uses_model
 def prune(
     model: Model,
     method: Method,
@@ -46,6 +49,7 @@ def prune(
     The model is unchanged. Each block is calibrated on the output of the already pruned blocks
     before it. The unit is the checkpoint's own matrix, so a fused QKV is pruned as one.
     Embeddings, norms and biases are left alone. `.table` has each matrix's measured sparsity.
+    Asking for a matrix that cannot be pruned, such as an expert's, is an error that names it.
 
     Args:
         calibration: `"c4"` (the authors' choice, and the default), `"wikitext2"`, a file, a list
@@ -58,187 +62,141 @@ def prune(
         samples: Windows to take from the text.
         length: Tokens in each: the model's context, up to 2,048, unless given.
         damping: SparseGPT's addition to the Hessian's diagonal, as a share of its mean.
+
+    >>> text = lp.sample_tokens(model, samples=16)  # For a paper, calibrate on "c4".
+    >>> lp.prune(model, "wanda", calibration=text, sparsity="2:4").sparsity
+    0.5
     """
     one_of("method", method, METHODS)
     one_of("only", only, (None, "attn", "mlp"))
     at_least(1, samples=samples, length=length)
     if not 0 <= damping <= 100:
         raise ValueError(f"damping={damping} must lie between 0 and 100.")
-    if method == "magnitude":
+    needs_calibration = PRUNERS[method].accumulate is not None
+    if not needs_calibration:
         options["bos"] = False
     runner = Runner(model, "hugging_face", **options)
-    weights.require_unprocessed(runner.net)
-    targets = _targets(runner.net, sparsity, None if layers is None else list(layers), only)
+    weights.require_plain_weights(runner.net)
+    targets = choose_targets(runner.net, sparsity, None if layers is None else list(layers), only)
+    runner.checks.require_swappable(slot for matrix in targets for slot in matrix.slots)
+
     settings: dict[str, Any] = {"method": method, "sparsity": sparsity}
-    settings |= (
-        {"layers": sorted({m.layer for m in targets}), "only": only}
-        if layers is not None or only
-        else {}
-    )
+    if layers is not None or only:
+        settings |= {"layers": sorted({matrix.layer for matrix in targets}), "only": only}
     tokens = None
-    if method != "magnitude":
+    if needs_calibration:
         source = "c4" if calibration is None else calibration
         tokens = windows(runner, source, samples, length, seed)
-        named = f"{source} " if isinstance(source, str) else ""
-        settings |= {
-            "calibration": f"{named}{len(tokens)}×{tokens.shape[1]} tokens {digest(tokens)[:16]}",
-            "bos": runner.bos,
-            "seed": seed,
-        }
-    settings |= {"damping": damping} if method == "sparsegpt" else {}
+        settings |= {"calibration": _describe(source, tokens), "bos": runner.bos, "seed": seed}
+        if hooks := user_hooks.in_force(runner.net):
+            settings["hooks"] = hooks
+    if method == "sparsegpt":
+        settings["damping"] = damping
+
     with runner.net.evaluating(), _full_precision(), reusing_memory():
         matrices, notes = _prune_blocks(runner, method, targets, tokens, damping)
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
-    return Weights.of(runner.net, matrices, settings, tuple(notes))
+    pruned = Weights.of(runner.net, matrices, settings, tuple(notes))
+    for note in pruned.notes:
+        warnings.warn(note, stacklevel=3)
+    return pruned
 
 
-def _targets(
-    net: Network, sparsity: Any, layers: list[int] | None, only: str | None
-) -> dict[Matrix, Sparsity]:
-    net.check_layers(layers or ())
-    every = [matrix for layer in range(net.n_layers) for matrix in weights.matrices(net, layer)]
-    chosen = [m for m in every if (layers is None or m.layer in layers) and only in (None, m.part)]
-    if only != "attn" and weights.mixtures(net):
-        raise ValueError(f"The experts of {net.name}'s MLPs cannot be pruned. Pass only='attn'.")
-    targets: dict[Matrix, Sparsity] = {}
-    for key, value in sparsity.items() if isinstance(sparsity, Mapping) else [("*", sparsity)]:
-        level = as_sparsity(value)
-        matched = [
-            matrix
-            for matrix in chosen
-            if any(
-                fnmatchcase(name, str(key))
-                for name in (
-                    str(matrix.layer),
-                    matrix.part,
-                    matrix.name,
-                    f"{matrix.layer}.{matrix.name}",
-                )
-            )
-        ]
-        if not matched:
-            names = ", ".join(dict.fromkeys(matrix.name for matrix in every))
-            raise ValueError(
-                f"No matrix matches {key!r} with layers={layers} and only={only!r}. "
-                f"This model has layers 0-{net.n_layers - 1}, each with {names}."
-            )
-        targets |= dict.fromkeys(matched, level)
-    if not targets:
-        raise ValueError("sparsity={} names no matrix.")
-    for matrix, level in targets.items():
-        width = weights.read(net, (matrix.layer, matrix.roles[0])).shape[1]
-        if isinstance(level, tuple) and width % level[1]:
-            raise ValueError(
-                f"{matrix.name} has {width} inputs, which groups of {level[1]} do not divide."
-            )
-    return {matrix: targets[matrix] for matrix in every if targets.get(matrix)}
+class _PrunedBlock(NamedTuple):
+    """One block's pruned matrices by role, and notes on any remedies that they needed."""
+
+    matrices: dict[str, Tensor]
+    notes: list[str]
+
+    def to_arrays(self) -> Arrays:
+        """As bytes, since NumPy has no bfloat16."""
+        arrays = {
+            role: m.contiguous().view(torch.uint8).numpy() for role, m in self.matrices.items()
+        }
+        return arrays | {"notes": np.frombuffer("\n".join(self.notes).encode(), np.uint8)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, dtype: torch.dtype) -> _PrunedBlock:
+        notes = arrays.pop("notes").tobytes().decode().splitlines()
+        return cls({role: torch.tensor(raw).view(dtype) for role, raw in arrays.items()}, notes)
 
 
 def _prune_blocks(
     runner: Runner,
-    method: str,
+    method: Method,
     targets: Mapping[Matrix, Sparsity],
     tokens: Int[Tensor, "sample pos"] | None,
     damping: float,
 ) -> tuple[dict[Slot, Tensor], list[str]]:
-    net = runner.net
+    """Each block goes into the cache as it is finished, so an interrupted run resumes there."""
     key = cache_key(runner, "prune", method, list(targets.items()), tokens, damping)
-    store = None if key is None else Store(runner.cache or "")
-    stream, reached = None, 0
+    store = Store(runner.cache) if runner.cache and key else None
+    stream: Stream | None = None
     pruned: dict[Slot, Tensor] = {}
     notes: list[str] = []
     layers = sorted({matrix.layer for matrix in targets})
     with runner.progress(len(layers), method) as bar:
         for layer in layers:
-            saved = store and store.get(digest([key, layer]))
-            if saved:
-                own_notes = saved.pop("notes").tobytes().decode().splitlines()
-                block = {
-                    role: torch.tensor(values).view(net.dtype) for role, values in saved.items()
-                }
+            if store and (saved := store.get(digest([key, layer]))):
+                block = _PrunedBlock.from_arrays(saved, runner.net.dtype)
             else:
                 if tokens is not None:
                     stream = stream or Stream(runner, tokens)
-                    for earlier in range(reached, layer):
-                        with weights.swapped(
-                            net, {slot: w for slot, w in pruned.items() if slot[0] == earlier}
-                        ):
-                            stream.advance(earlier)
-                    reached = layer
-                own = {matrix: level for matrix, level in targets.items() if matrix.layer == layer}
-                block, own_notes = _prune_block(net, method, own, stream, damping)
+                    stream.advance_to(layer, pruned)
+                in_block = {m: level for m, level in targets.items() if m.layer == layer}
+                block = _prune_block(runner.net, PRUNERS[method], in_block, stream, damping)
                 if store:
-                    raw = {
-                        role: w.contiguous().view(torch.uint8).numpy() for role, w in block.items()
-                    }
-                    text = np.frombuffer("\n".join(own_notes).encode(), np.uint8)
-                    store.put(digest([key, layer]), raw | {"notes": text})
-            pruned |= {(layer, role): matrix for role, matrix in block.items()}
-            notes += own_notes
+                    store.put(digest([key, layer]), block.to_arrays())
+            pruned |= {(layer, role): matrix for role, matrix in block.matrices.items()}
+            notes += block.notes
             bar.update()
     return pruned, notes
 
 
 def _prune_block(
     net: Network,
-    method: str,
+    pruner: Pruner,
     targets: Mapping[Matrix, Sparsity],
     stream: Stream | None,
     damping: float,
-) -> tuple[dict[str, Tensor], list[str]]:
-    """One block's pruned matrices by role, and any remedies that they needed."""
-    layer = next(iter(targets)).layer
-    statistics = (
-        {}
-        if stream is None
-        else stream.statistics(layer, {m.source for m in targets}, full=method == "sparsegpt")
-    )
-    curvatures: dict[str, pruners.Curvature] = {}
-    block: dict[str, Tensor] = {}
-    notes = []
-    for matrix, level in targets.items():
-        parts = [weights.read(net, (layer, role)) for role in matrix.roles]
-        weight, name = torch.cat(parts), f"{matrix.name} of layer {layer}"
-        if not _finite(weight) or (
-            matrix.source in statistics and not _finite(statistics[matrix.source])
-        ):
-            raise FloatingPointError(
-                f"The weights or inputs of {name} hold NaN or infinity. Nothing was pruned."
-            )
-        if method == "magnitude":
-            weight = pruners.magnitude(weight, level)
-        elif method == "wanda":
-            weight = pruners.wanda(weight, statistics[matrix.source].sqrt(), level)
-        else:
-            if matrix.source not in curvatures:
-                curvatures = {
-                    matrix.source: pruners.Curvature.of(statistics.pop(matrix.source), damping)
-                }
-            curvature = curvatures[matrix.source]
-            weight = pruners.sparsegpt(weight, curvature, level)
-            if curvature.damping != damping:
-                notes.append(
-                    f"The damping of {name} was raised to {curvature.damping:g} to invert its "
-                    "Hessian."
-                )
-            if dead := int(curvature.dead.sum()):
-                notes.append(
-                    f"{dead} inputs of {name} were always zero in the calibration, so their "
-                    "weights were removed."
-                )
-            if not _finite(weight):
-                raise FloatingPointError(
-                    f"SparseGPT overflowed in {name}. Use more text, more damping or float32."
-                )
-        block |= dict(
-            zip(matrix.roles, weight.cpu().split([len(part) for part in parts]), strict=True)
-        )
-    return block, notes
+) -> _PrunedBlock:
+    """Collect the inputs of all matrices with the block still dense, and then prune each."""
+    input_roles = dict.fromkeys(matrix.input_role for matrix in targets)
+    totals = {}
+    if stream is not None and pruner.accumulate is not None:
+        totals = stream.statistics(input_roles, pruner.accumulate)
+    block = _PrunedBlock({}, [])
+    for input_role in input_roles:
+        readers = [matrix for matrix in targets if matrix.input_role == input_role]
+        total = totals.pop(input_role, None)
+        _require_finite(total, f"The inputs of {_name(readers[0])}")
+        prepared = pruner.prepare(total, damping)
+        for matrix in readers:
+            by_role = [weights.read(net, slot) for slot in matrix.slots]
+            dense = torch.cat(by_role)
+            _require_finite(dense, f"The weights of {_name(matrix)}")
+            sparse = pruner.prune(dense, prepared, targets[matrix])
+            _require_finite(sparse, f"After correction, the weights of {_name(matrix)}", _OVERFLOW)
+            split = sparse.cpu().split([len(rows) for rows in by_role])
+            block.matrices.update(zip(matrix.roles, split, strict=True))
+            block.notes.extend(pruner.remedies(prepared, damping, _name(matrix)))
+    return block
 
 
-def _finite(values: Tensor) -> bool:
-    return bool(torch.stack(values.aminmax()).isfinite().all())
+_OVERFLOW = " The correction overflowed: use more text, more damping or float32."
+
+
+def _require_finite(values: Tensor | None, what: str, remedy: str = "") -> None:
+    if values is not None and not torch.stack(values.aminmax()).isfinite().all():
+        raise FloatingPointError(f"{what} hold NaN or infinity. Nothing was pruned.{remedy}")
+
+
+def _name(matrix: Matrix) -> str:
+    return f"{matrix.name} of layer {matrix.layer}"
+
+
+def _describe(source: Any, tokens: Int[Tensor, "sample pos"]) -> str:
+    name = f"{source} " if isinstance(source, str) else ""
+    return f"{name}{len(tokens)}×{tokens.shape[1]} tokens {digest(tokens)[:16]}"
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,20 +12,8 @@ from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lens_probes.arguments import one_of
-
-Method = Literal["wanda", "sparsegpt", "magnitude"]
-METHODS: tuple[Method, ...] = ("wanda", "sparsegpt", "magnitude")
 Sparsity = float | tuple[int, int]  # A fraction, or n zeros in every m inputs.
-BLOCK = 128
-
-
-def as_methods(given: Any) -> list[Method]:
-    """One method or several, without repeats."""
-    methods: list[Any] = [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
-    for method in methods:
-        one_of("method", method, METHODS)
-    return methods
+BLOCK = 128  # SparseGPT chooses its mask for this many columns at a time.
 
 
 def as_sparsity(value: object) -> Sparsity:
@@ -39,29 +26,6 @@ def as_sparsity(value: object) -> Sparsity:
     raise ValueError(
         f"sparsity={value!r} must be a fraction from 0 up to 1, or 'n:m' with 0 < n < m."
     )
-
-
-def prune_matrix(
-    weight: Float[Tensor, "out in"],
-    inputs: Float[Tensor, "token in"],
-    method: Method,
-    *,
-    sparsity: float | str = 0.5,
-) -> Float[Tensor, "out in"]:
-    """Prune one matrix, given a sample of its inputs: the step that `prune` repeats for a whole model."""
-    one_of("method", method, METHODS)
-    level, inputs = as_sparsity(sparsity), inputs.detach().float()
-    if weight.ndim != 2 or inputs.ndim != 2 or weight.shape[1] != inputs.shape[1]:
-        raise ValueError(
-            f"Expected [out, in] and [token, in], not {list(weight.shape)} and {list(inputs.shape)}."
-        )
-    if not (weight.isfinite().all() and inputs.isfinite().all()):
-        raise ValueError("The weight or the inputs hold NaN or infinity.")
-    if method == "magnitude" or level == 0:
-        return magnitude(weight.detach(), level)
-    if method == "wanda":
-        return wanda(weight.detach(), inputs.norm(dim=0), level)
-    return sparsegpt(weight.detach(), Curvature.of(inputs.T @ inputs), level)
 
 
 def magnitude(weight: Float[Tensor, "out in"], sparsity: Sparsity) -> Float[Tensor, "out in"]:
@@ -115,32 +79,46 @@ def sparsegpt(
     weight: Float[Tensor, "out in"], curvature: Curvature, sparsity: Sparsity
 ) -> Float[Tensor, "out in"]:
     """Prune column by column, and correct the later columns for the error (Frantar and Alistarh 2023)."""
-    columns = weight.T.to(torch.float32, copy=True).contiguous()
+    columns = weight.T.to(torch.float32, copy=True).contiguous()  # Each is contiguous in memory.
     columns[curvature.dead] = 0
-    group = sparsity[1] if isinstance(sparsity, tuple) else 1
-    size, stride = max(BLOCK // group, 1) * group, max(16 // group, 1) * group
+    size = _whole_groups(BLOCK, sparsity)
     for first in range(0, len(columns), size):
-        here = slice(first, first + size)
-        block, factor = columns[here], curvature.factor[here, here]
-        scale = factor.diagonal()[:, None]
-        if not isinstance(sparsity, tuple):
-            pruned = _lowest_overall((block / scale) ** 2, sparsity)
-        else:
-            pruned = torch.zeros_like(block, dtype=torch.bool)
-        errors = torch.empty_like(block)
-        # Corrections wait, within a block as between blocks, until one product can make them all.
-        for start in range(0, len(block), stride):
-            end = start + stride
-            for j in range(start, min(end, len(block))):
-                if isinstance(sparsity, tuple) and j % group == 0:
-                    scores = (block[j : j + group] / scale[j : j + group]) ** 2
-                    pruned[j : j + group] = _lowest_in_groups(scores.T, *sparsity).T
-                torch.mul(block[j] / scale[j], pruned[j], out=errors[j])
-                block[j + 1 : end].addr_(factor[j, j + 1 : end], errors[j], alpha=-1)
-            block[end:].addmm_(factor[start:end, end:].T, errors[start:end], alpha=-1)
-        block.masked_fill_(pruned, 0)
-        columns[first + size :].addmm_(curvature.factor[here, first + size :].T, errors, alpha=-1)
+        here, later = slice(first, first + size), slice(first + size, None)
+        errors = _prune_columns(columns[here], curvature.factor[here, here], sparsity)
+        columns[later].addmm_(curvature.factor[here, later].T, errors, alpha=-1)
     return columns.T.to(weight.dtype)
+
+
+def _prune_columns(
+    columns: Float[Tensor, "column out"], factor: Float[Tensor, "column column"], sparsity: Sparsity
+) -> Float[Tensor, "column out"]:
+    """Prune one block of columns in place. Returns the errors that later blocks must make up for."""
+    scale = factor.diagonal()[:, None]
+    if isinstance(sparsity, tuple):
+        pruned = torch.zeros_like(columns, dtype=torch.bool)  # Chosen on reaching each group.
+    else:
+        pruned = _lowest_overall((columns / scale) ** 2, sparsity)
+    errors = torch.empty_like(columns)
+    # Only the next few columns are corrected at once. The others wait for one larger product.
+    stride = _whole_groups(16, sparsity)
+    for start in range(0, len(columns), stride):
+        end = start + stride
+        for j in range(start, min(end, len(columns))):
+            if isinstance(sparsity, tuple) and j % sparsity[1] == 0:
+                group = slice(j, j + sparsity[1])
+                scores = (columns[group] / scale[group]) ** 2
+                pruned[group] = _lowest_in_groups(scores.T, *sparsity).T
+            torch.mul(columns[j] / scale[j], pruned[j], out=errors[j])
+            columns[j + 1 : end].addr_(factor[j, j + 1 : end], errors[j], alpha=-1)
+        columns[end:].addmm_(factor[start:end, end:].T, errors[start:end], alpha=-1)
+    columns.masked_fill_(pruned, 0)
+    return errors
+
+
+def _whole_groups(n_columns: int, sparsity: Sparsity) -> int:
+    """About that many columns, but never part of an n:m group."""
+    group = sparsity[1] if isinstance(sparsity, tuple) else 1
+    return max(n_columns // group, 1) * group
 
 
 def add_outer_products(
@@ -179,7 +157,7 @@ def _lowest_in_rows(scores: Float[Tensor, "row in"], count: int) -> Bool[Tensor,
         return torch.zeros_like(scores, dtype=torch.bool)
     threshold = _sorted_value(scores, count - 1)
     lowest = scores <= threshold
-    rows = lowest.sum(1) > count
+    rows = lowest.sum(1) > count  # In these, ties at the threshold go to the earlier column.
     tied = scores[rows] == threshold[rows]
     room = count - (scores[rows] < threshold[rows]).sum(1, keepdim=True)
     lowest[rows] &= ~tied | (tied.cumsum(1) <= room)

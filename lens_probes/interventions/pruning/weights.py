@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_probes.engine.plan import Intervention, Plan
-from lens_probes.engine.runner import Runner
-from lens_probes.models import identity, weights
-from lens_probes.models.checkpoints import write_checkpoint
+from lens_probes.engine.entry import holding
+from lens_probes.engine.plan import Frame, Plan, edited
+from lens_probes.engine.runner import Intervention, Runner
+from lens_probes.interventions.pruning.targets import names_of
+from lens_probes.models import checkpoints, identity, weights
+from lens_probes.models.matrices import Matrix, Slot
 from lens_probes.models.network import Model, Network
 
 
@@ -26,10 +29,14 @@ class Weights(Intervention):
         table: One row per matrix of the checkpoint: `layer, matrix, size`, the measured
             `sparsity`, and the share of its weights that `changed`.
         settings: How they were made.
-        notes: Any remedies that a poor calibration called for.
+        notes: Any remedies that a poor calibration called for, and any matrices left out.
+
+    >>> pruned = lp.prune(model, "magnitude", only="attn")
+    >>> list(pruned.table)
+    ['layer', 'matrix', 'size', 'sparsity', 'changed']
     """
 
-    matrices: Mapping[weights.Slot, Float[Tensor, "out in"]]
+    matrices: Mapping[Slot, Float[Tensor, "out in"]]
     made_with: dict[str, Any]
     table: pd.DataFrame = field(compare=False)
     settings: dict[str, Any] = field(compare=False)
@@ -40,24 +47,20 @@ class Weights(Intervention):
     def of(
         cls,
         net: Network,
-        matrices: Mapping[weights.Slot, Tensor],
+        matrices: Mapping[Slot, Tensor],
         settings: dict[str, Any],
         notes: tuple[str, ...] = (),
     ) -> Weights:
-        rows = []
-        for matrix in (
-            matrix for layer in range(net.n_layers) for matrix in weights.matrices(net, layer)
-        ):
-            size = kept = changed = 0
-            for role in matrix.roles:
-                old = weights.read(net, (matrix.layer, role)).cpu()
-                new = matrices.get((matrix.layer, role), old)
-                size += old.numel()
-                kept += int(new.count_nonzero())
-                changed += int((new != old).count_nonzero())
-            rows.append((matrix.layer, matrix.name, size, 1 - kept / size, changed / size))
+        rows = [_table_row(net, matrix, matrices) for matrix in weights.matrices(net)]
         table = pd.DataFrame(rows, columns=["layer", "matrix", "size", "sparsity", "changed"])
-        return cls(matrices, identity.signature(net), table, settings, notes, net.model)
+        if others := weights.other_matrices(net):
+            share = sum(matrix.size for matrix in others) / weights.block_size(net)
+            notes += (
+                f"{share:.0%} of the blocks' weights stay as they are, and do not count in the "
+                f"sparsity: {names_of(others)}.",
+            )
+        made_with = identity.signature(net, hashed=False)
+        return cls(matrices, made_with, table, settings, notes, net.model)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
@@ -74,16 +77,47 @@ class Weights(Intervention):
 
     @property
     def sparsity(self) -> float:
-        """The measured share of zeros in all matrices of the blocks."""
+        """The measured share of zeros in the matrices of `table`."""
         return float((self.table["sparsity"] * self.table["size"]).sum() / self.table["size"].sum())
 
     def plan(self, runner: Runner) -> Plan:
-        identity.require_same(runner.net, self.made_with, "These weights")
+        key = ("checked weights", repr(self.made_with), tuple(self.matrices))
+        if key not in runner.memo:
+            identity.require_same(runner.net, self.made_with, "These weights")
+            runner.checks.require_swappable(self.matrices)
+            runner.memo[key] = True
         return Plan(weights=self.matrices)
 
     def save_pretrained(self, folder: str | Path) -> Path:
-        """Write an ordinary Hugging Face checkpoint, with its tokenizer.
+        """Write an ordinary Hugging Face checkpoint, with its tokenizer, to a new or empty folder.
 
         The zeros are stored and multiplied like any other number: they save no time or memory.
+
+        >>> lp.prune(model, "magnitude").save_pretrained("half").name
+        'half'
         """
-        return write_checkpoint(Network(self._model), self.matrices, Path(folder))
+        with holding(self._model):
+            runner = Runner(self._model)
+            weights.require_plain_weights(runner.net)
+            return export(runner.net, self.plan(runner), self.matrices, Path(folder))
+
+
+def export(net: Network, plan: Plan, matrices: Mapping[Slot, Tensor], folder: Path) -> Path:
+    """Write a checkpoint with these matrices, after checking that it does what the plan does."""
+    no_frame = Frame([], torch.empty(0, 0))  # The edits apply at all positions.
+    expected = checkpoints.sample_log_probs(
+        net, plan.weights, lambda: edited(net, plan, lambda: no_frame)
+    )
+    checkpoints.write_checkpoint(net, matrices, expected, folder)
+    return folder
+
+
+def _table_row(net: Network, matrix: Matrix, replaced: Mapping[Slot, Tensor]) -> tuple[Any, ...]:
+    size = n_kept = n_changed = 0
+    for slot in matrix.slots:
+        old = weights.read(net, slot).cpu()
+        new = replaced.get(slot, old)
+        size += old.numel()
+        n_kept += int(new.count_nonzero())
+        n_changed += int((new != old).count_nonzero())
+    return matrix.layer, matrix.name, size, 1 - n_kept / size, n_changed / size

@@ -42,6 +42,13 @@ def fit(
     return np.append(weight, model.intercept_[0] - weight @ mean)
 
 
+def fit_layers(
+    features: Features, labels: Labels, c: float
+) -> Float[np.ndarray, "layer d_model+1"]:
+    with many_small_fits():
+        return np.array([fit(features[:, layer], labels, c) for layer in range(features.shape[1])])
+
+
 def predict(
     probe: Float[np.ndarray, "*layer d_model+1"],
     features: Float[np.ndarray, "example *layer d_model"],
@@ -102,18 +109,7 @@ def split(
     examples: Sequence[Example], labels: Labels, folds: int, seed: int, name: str
 ) -> Int[np.ndarray, "example"]:
     """A fold for each example. Those with the same question, or the same `meta["group"]`, share one."""
-    keys: dict[tuple[str, str], int] = {}
-    links = [
-        (index, keys.setdefault(key, len(examples) + len(keys)))
-        for index, example in enumerate(examples)
-        for key in [
-            ("text", normalise(example.text)),
-            *([("group", str(example.meta["group"]))] if "group" in example.meta else []),
-        ]
-    ]
-    size = len(examples) + len(keys)
-    graph = coo_array((np.ones(len(links)), tuple(zip(*links, strict=True))), shape=(size, size))
-    groups = connected_components(graph, directed=False)[1][: len(examples)]
+    groups = _related_groups(examples)
     rarer = min(len(set(groups[labels])), len(set(groups[~labels])))
     if rarer < 3:
         raise ValueError(
@@ -123,12 +119,27 @@ def split(
         )
     # Ordered by content, so that the examples' order does not change the folds.
     order = np.array(sorted(range(len(examples)), key=lambda i: (examples[i].text, labels[i])))
-    numbered = np.unique(groups[order], return_index=True, return_inverse=True)
+    _, first_member, group_number = np.unique(groups[order], return_index=True, return_inverse=True)
+    group_names = first_member[group_number]
     fold = np.empty(len(examples), int)
     splitter = StratifiedGroupKFold(min(folds, rarer), shuffle=True, random_state=seed)
-    for k, (_, test) in enumerate(splitter.split(order, labels[order], numbered[1][numbered[2]])):
+    for k, (_, test) in enumerate(splitter.split(order, labels[order], group_names)):
         fold[order[test]] = k
     return fold
+
+
+def _related_groups(examples: Sequence[Example]) -> Int[np.ndarray, "example"]:
+    """Link each example to its question and to its group, and number the connected components."""
+    vertices: dict[tuple[str, str], int] = {}  # They are numbered after the examples.
+    links = []
+    for index, example in enumerate(examples):
+        keys = [("text", normalise(example.text))]
+        if "group" in example.meta:
+            keys.append(("group", str(example.meta["group"])))
+        links += [(index, vertices.setdefault(key, len(examples) + len(vertices))) for key in keys]
+    size = len(examples) + len(vertices)
+    graph = coo_array((np.ones(len(links)), tuple(zip(*links, strict=True))), shape=(size, size))
+    return connected_components(graph, directed=False)[1][: len(examples)]
 
 
 def shuffle(labels: Labels, fold: Int[np.ndarray, "example"], seed: int) -> Labels:

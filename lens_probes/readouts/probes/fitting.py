@@ -16,12 +16,14 @@ from jaxtyping import Float
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.example import Task
 from lens_probes.data.tasks import as_task
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.positions import Where
 from lens_probes.models import identity
 from lens_probes.models.network import Model
+from lens_probes.public import public
 from lens_probes.readouts.answers import matches
-from lens_probes.readouts.generation import Judge, style_for
+from lens_probes.readouts.generation import Judge, pose, style_for
 from lens_probes.readouts.probes import classifiers, samples
 from lens_probes.readouts.probes.classifiers import CrossValidated
 from lens_probes.readouts.record import long_form, name_of, record
@@ -30,6 +32,7 @@ from lens_probes.results.intervals import auroc
 from lens_probes.results.result import Result, as_stored, from_stored, load_result
 
 LabelSource = Sequence[bool | int] | str | None
+_TRUTH = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +42,12 @@ class Probes:
     Attributes:
         weights: Each layer's weights on the raw activation, then its bias.
         settings: How prompts were posed and where they were read. `predict` does the same.
+
+    >>> examples = lp.load_task("capitals", limit=20)
+    >>> probes = lp.fit_probes(model, examples, labels=[0, 1] * 10, position="last")
+    >>> predicted = probes.predict(model, examples[:4]).rows["p_probe"]
+    >>> lp.load_probes(probes.save("probes")).weights.shape == probes.weights.shape
+    True
     """
 
     weights: Float[np.ndarray, "layer d_model+1"]
@@ -57,6 +66,7 @@ class Probes:
     def plot(self, metric: str | None = None, *, by: str | None = None) -> go.Figure:
         return self.result.plot(metric, by=by)
 
+    @uses_model
     def predict(
         self,
         model: Model,
@@ -70,6 +80,10 @@ class Probes:
 
         Probes of the model's own answers let it answer again, and judge it where there are answers.
         Probes of given labels need `labels` for a summary. Another model is refused.
+
+        >>> examples = lp.load_task("capitals", limit=24)
+        >>> probes = lp.fit_probes(model, examples[:20], labels=[0, 1] * 10, position="last")
+        >>> result = probes.predict(model, examples[20:], labels=[0, 1, 0, 1])
         """
         options.setdefault("bos", self.settings["bos"])
         runner, task = Runner(model, "hugging_face", **options), as_task(examples)
@@ -79,31 +93,21 @@ class Probes:
                 "These probes read the model's own answers, which labels= cannot describe. Use "
                 "correct=."
             )
-        judged = correct is not matches or all(example.answers for example in task)
-        found = _samples(
-            runner, task, self.settings, labels, correct if judged else lambda example, text: False
-        )
-        table = (
-            found.table
-            if judged or labels is not None
-            else found.table.drop(columns="label", errors="ignore")
-        )
-        activations = samples.features(
-            runner, found.items, self.settings["site"], self.settings["position"]
-        )
+        can_be_judged = correct is not matches or all(example.answers for example in task)
+        judge: Judge = correct if can_be_judged else lambda example, text: False
+        probed = _samples(runner, task, self.settings, labels, judge)
+        table = probed.table
+        if not can_be_judged and labels is None:
+            table = table.drop(columns="label", errors="ignore")
+        site, position = self.settings["site"], self.settings["position"]
+        features = samples.features(runner, probed.items, site, position)
         rows = long_form(
             [table, {"layer": range(len(self.weights))}],
-            p_probe=classifiers.predict(self.weights, activations),
+            p_probe=classifiers.predict(self.weights, features),
         )
+        tables, doubts = {"dropped": probed.dropped}, _doubts(probed, table)
         return record(
-            "probes",
-            rows,
-            runner,
-            [task],
-            {},
-            self.settings,
-            tables={"dropped": found.dropped},
-            doubts=_doubts(found, table),
+            "probes", rows, runner, [task], {}, self.settings, tables=tables, doubts=doubts
         )
 
     def save(self, folder: str | Path) -> Path:
@@ -122,6 +126,7 @@ class Probes:
         return self.result._repr_html_()
 
 
+@uses_model
 def fit_probes(
     model: Model,
     examples: Any,
@@ -158,6 +163,10 @@ def fit_probes(
         c: The inverse strength of the L2 penalty.
         ask: As in `generate`.
         template: A text with `{prompt}`, to pose the questions in your own way.
+
+    >>> examples = lp.load_task("capitals", limit=20)
+    >>> is_long = [len(example.answers[0]) > 6 for example in examples]
+    >>> figure = lp.fit_probes(model, examples, labels=is_long).plot()
     """
     one_of("site", site, samples.SITES)
     one_of("ask", ask, ("auto", "as_is", "question"))
@@ -173,50 +182,45 @@ def fit_probes(
         "ask": style_for(task, ask),
         "template": template,
         "max_new_tokens": max_new_tokens,
-    }
-    settings |= {
         "labels": "generated" if labels is None else "given",
         "correct": name_of(correct),
         "seed": seed,
         "bos": runner.bos,
     }
-    found = _samples(runner, task, settings, labels, correct)
-    fold = classifiers.split(found.examples, found.labels, folds, seed, task.name)
-    activations = samples.features(runner, found.items, site, position)
-    shuffled = classifiers.shuffle(found.labels, fold, seed)
-    scores = {
-        name: CrossValidated.fit(activations, own, fold, c).predict(activations)
-        for name, own in (("p_probe", found.labels), ("p_shuffled", shuffled))
-    }
-    layers = range(runner.net.n_layers)
-    with classifiers.many_small_fits():
-        weights = np.array(
-            [classifiers.fit(activations[:, layer], found.labels, c) for layer in layers]
-        )
-    rows = long_form(
-        [found.table.assign(fold=fold, label_shuffled=shuffled), {"layer": layers}], **scores
-    )
+    probed = _samples(runner, task, settings, labels, correct)
+    fold = classifiers.split(probed.examples, probed.labels, folds, seed, task.name)
+    features = samples.features(runner, probed.items, site, position)
+
+    shuffled = classifiers.shuffle(probed.labels, fold, seed)
+    p_probe = CrossValidated.fit(features, probed.labels, fold, c).predict(features)
+    p_shuffled = CrossValidated.fit(features, shuffled, fold, c).predict(features)
+    axes: Any = [
+        probed.table.assign(fold=fold, label_shuffled=shuffled),
+        {"layer": range(runner.net.n_layers)},
+    ]
     result = record(
         "probes",
-        rows,
+        long_form(axes, p_probe=p_probe, p_shuffled=p_shuffled),
         runner,
         [task],
         {},
         settings,
-        tables={"dropped": found.dropped},
-        doubts=_doubts(found, found.table),
+        tables={"dropped": probed.dropped},
+        findings=[_held_out_finding(features, probed.labels, fold, c, p_probe)],
+        doubts=_doubts(probed, probed.table),
     )
-    chosen = classifiers.choose_layers(activations, found.labels, fold, c)
-    value, low, high = auroc(found.labels, scores["p_probe"][np.arange(len(fold)), chosen])
-    result.findings.append(
-        f"At the layer chosen on each split's training folds ({', '.join(map(str, np.unique(chosen)))}), "
-        f"the AUROC is {value:.2f} ({low:.2f} to {high:.2f})."
-    )
+    weights = classifiers.fit_layers(features, probed.labels, c)
     return Probes(weights, settings, identity.signature(runner.net), result)
 
 
+@public
 def load_probes(folder: str | Path) -> Probes:
-    """Open what `Probes.save` wrote."""
+    """Open what `Probes.save` wrote.
+
+    >>> probes = lp.fit_probes(model, lp.load_task("capitals", limit=20), labels=[0, 1] * 10)
+    >>> lp.load_probes(probes.save("probes")).settings["site"]
+    'resid'
+    """
     folder = Path(folder)
     header, files = storage.read_files(folder, "probes.json")
     weights = safetensors.numpy.load(files["probes.safetensors"])["weights"]
@@ -233,35 +237,55 @@ def load_probes(folder: str | Path) -> Probes:
 def _samples(
     runner: Runner, task: Task, settings: dict[str, Any], labels: LabelSource, correct: Judge
 ) -> samples.Samples:
-    posed = samples.pose(runner, task, settings["ask"], settings["template"])
+    posed = pose(runner, task, settings["ask"], settings["template"])
     if settings["position"] != "answer":
         Where.of(settings["position"]).check(runner.encoder.prompts([posed]))
     if settings["labels"] == "generated":
-        found = samples.answered(
+        answered = samples.answered(
             runner, task, posed, correct=correct, max_new_tokens=settings["max_new_tokens"]
         )
-        found.table["p_true"] = samples.p_true(runner, found)
-        return found
-    if labels is None:
-        return samples.given(runner, task, posed, None)
+        answered.table["p_true"] = samples.p_true(runner, answered)
+        return answered
+    return samples.given(runner, task, posed, None if labels is None else _as_labels(labels, task))
+
+
+def _as_labels(source: Sequence[bool | int] | str, task: Task) -> list[bool]:
+    """From a list, or from each example's `meta`, where a file may have left them as text."""
     values: list[Any] = (
-        [example.meta.get(labels) for example in task] if isinstance(labels, str) else list(labels)
+        [example.meta.get(source) for example in task] if isinstance(source, str) else list(source)
     )
-    truth = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
-    read = [
-        truth.get(str(value.item() if hasattr(value, "item") else value).strip().lower())
-        for value in values
-    ]
-    if len(read) != len(task) or None in read:
-        odd = f"the value {values[read.index(None)]!r}" if None in read else f"{len(read)} labels"
-        raise ValueError(
-            f"labels needs a 0 or 1 for each of the {len(task)} examples, and has {odd}."
-        )
-    return samples.given(runner, task, posed, [bool(value) for value in read])
+    requirement = f"labels needs a 0 or 1 for each of the {len(task)} examples"
+    labels = []
+    for value in values:
+        text = str(value.item() if hasattr(value, "item") else value).strip().lower()
+        if text not in _TRUTH:
+            raise ValueError(f"{requirement}, and has the value {value!r}.")
+        labels.append(_TRUTH[text])
+    if len(labels) != len(task):
+        raise ValueError(f"{requirement}, and has {len(labels)} labels.")
+    return labels
 
 
-def _doubts(found: samples.Samples, table: pd.DataFrame) -> list[str]:
-    dropped = [f"{len(found.dropped)} empty answers were dropped."] * bool(len(found.dropped))
-    if "label" not in table:
-        return dropped
-    return dropped + samples.label_doubts(found.labels, table.get("cut_off"))
+def _held_out_finding(
+    features: classifiers.Features,
+    labels: classifiers.Labels,
+    fold: np.ndarray,
+    c: float,
+    p_probe: Float[np.ndarray, "example layer"],
+) -> str:
+    """The score when the layer too is chosen without the test fold."""
+    layer = classifiers.choose_layers(features, labels, fold, c)
+    value, low, high = auroc(labels, p_probe[np.arange(len(fold)), layer])
+    return (
+        f"At the layer chosen on each split's training folds ({', '.join(map(str, np.unique(layer)))}), "
+        f"the AUROC is {value:.2f} ({low:.2f} to {high:.2f})."
+    )
+
+
+def _doubts(probed: samples.Samples, table: pd.DataFrame) -> list[str]:
+    doubts = []
+    if len(probed.dropped):
+        doubts.append(f"{len(probed.dropped)} empty answers were dropped.")
+    if "label" in table:
+        doubts += samples.label_doubts(probed.labels, table.get("cut_off"))
+    return doubts

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from lens_probes.data.example import Example, Task
 from lens_probes.data.tokens import Item
-from lens_probes.engine.passes import Pass
+from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.interventions.positions import Where
 from lens_probes.jobs.pieces import compute
-from lens_probes.readouts.answers import asked
-from lens_probes.readouts.generation import Judge, replies
+from lens_probes.readouts.generation import Judge, line_end, replies
+from lens_probes.readouts.generation import pose as pose
 from lens_probes.readouts.likelihood import likelihoods
 from lens_probes.readouts.probes.classifiers import Features, Labels
 
@@ -48,19 +48,17 @@ class Samples:
         return self.table["label"].to_numpy(bool)
 
 
-def pose(runner: Runner, task: Task, style: str, template: str | None) -> Task:
-    if style == "as_is" and template is None:
-        return task
-    return Task(task.name, (asked(example, style, runner.encoder, template) for example in task))
-
-
 def answered(
     runner: Runner, task: Task, posed: Task, *, correct: Judge, max_new_tokens: int
 ) -> Samples:
     """Let the model answer. Label 1 is a wrong answer, and an empty one is dropped."""
-    stop = ["\n"] * isinstance(posed[0].prompt, str)
     prompts, rows = replies(
-        runner, posed, {"clean": ()}, correct=correct, stop=stop, max_new_tokens=max_new_tokens
+        runner,
+        posed,
+        {"clean": ()},
+        correct=correct,
+        stop=line_end(posed),
+        max_new_tokens=max_new_tokens,
     )
     if rows["correct"].isna().any():
         raise ValueError(
@@ -85,18 +83,18 @@ def answered(
 
 
 def label_doubts(labels: Labels, cut_off: pd.Series | None) -> list[str]:
-    lines = []
+    doubts = []
     if (rarer := min(labels.sum(), (~labels).sum())) < 20:
-        lines.append(
+        doubts.append(
             f"The rarer class has {rarer} of the {len(labels)} samples, too few to trust an AUROC "
             "or its interval."
         )
     if cut_off is not None and cut_off.mean() > 0.1:
-        lines.append(
+        doubts.append(
             f"{cut_off.mean():.0%} of the answers were still going at max_new_tokens, and may "
             "count as wrong for that alone. Raise it, or use a template that gets short answers."
         )
-    return lines
+    return doubts
 
 
 def given(runner: Runner, task: Task, posed: Task, labels: Sequence[bool] | None) -> Samples:
@@ -128,10 +126,8 @@ def p_true(runner: Runner, samples: Samples) -> np.ndarray:
                     {"role": "assistant", "content": "The proposed answer is ("},
                 ]
             )
-        items += [
-            own.truncated(runner.net.n_ctx)
-            for own in runner.encoder.answers(prompt, "AB", item.label)
-        ]
+        options = runner.encoder.answers(prompt, "AB", item.label)
+        items += [option.truncated(runner.net.n_ctx) for option in options]
     log_prob = compute(runner, likelihoods, items, [()])["log_prob"][0]
     return expit(log_prob[::2] - log_prob[1::2])
 
@@ -153,8 +149,10 @@ def features(
 def _activations(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, site: str
 ) -> Arrays:
-    def read(state: Pass) -> dict[str, Tensor]:
-        layers = [state.states[site, layer].float().cpu() for layer in range(runner.net.n_layers)]
-        return {"features": state.per_read(torch.stack(layers, 1))}
+    stages = stages_at(site, range(runner.net.n_layers))
 
-    return runner.measure(items, plans, read, [site])
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        layers = [this_pass.states[stage].float().cpu() for stage in stages]
+        return {"features": this_pass.per_read(torch.stack(layers, 1))}
+
+    return runner.measure(items, plans, read, stages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from jaxtyping import Float
 from scipy import stats
 
 from lens_probes.data.tokens import Item
+from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner
 
@@ -18,31 +20,33 @@ _HELD = 2**24  # Numbers of hidden state to hold at a time: 64 MB.
 
 def subspaces(runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, rank: int) -> Arrays:
     """For each plan, the `left` vectors of the uncentred prompt × d_model matrix after the final norm."""
-    step = max(8, _HELD // (len(items) * runner.net.cfg.d_model))
+    plans_at_a_time = max(8, _HELD // (len(items) * runner.net.cfg.d_model))
     left = np.empty((len(plans), len(items), rank))
-    for first in range(1, max(len(plans), 2), step):
-        chosen = [0, *range(first, min(first + step, len(plans)))]
-        for index, states in zip(
-            chosen, hidden(runner, items, [plans[i] for i in chosen])["hidden"], strict=True
-        ):
-            left[index] = leading(states, rank)[0]
+    for first in range(1, max(len(plans), 2), plans_at_a_time):
+        chosen = [0, *range(first, min(first + plans_at_a_time, len(plans)))]
+        states = hidden(runner, items, [plans[index] for index in chosen])["hidden"]
+        left[chosen] = [leading(of_plan, rank).left for of_plan in states]
     return {"left": left}
 
 
 def hidden(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
-    return runner.measure(
-        items,
-        plans,
-        lambda state: {"hidden": state.per_read(runner.net.normalise(state.final)).float()},
-    )
+    """The `hidden` state after the final norm."""
+
+    def read(this_pass: Pass) -> dict[str, torch.Tensor]:
+        return {"hidden": this_pass.per_read(runner.net.normalise(this_pass.final)).float()}
+
+    return runner.measure(items, plans, read)
 
 
-def leading(
-    states: Float[np.ndarray, "prompt d_model"], rank: int
-) -> tuple[np.ndarray, np.ndarray]:
+class SingularVectors(NamedTuple):
+    left: Float[np.ndarray, "prompt rank"]
+    right: Float[np.ndarray, "d_model rank"]
+
+
+def leading(states: Float[np.ndarray, "prompt d_model"], rank: int) -> SingularVectors:
     """The first left and right singular vectors, as columns, in float64."""
     left, _, right = torch.linalg.svd(torch.from_numpy(states).double(), full_matrices=False)
-    return left[:, :rank].numpy(), right[:rank].T.numpy()
+    return SingularVectors(left[:, :rank].numpy(), right[:rank].T.numpy())
 
 
 def angle(
@@ -58,11 +62,11 @@ def interval(
 ) -> tuple[float, float]:
     """A seeded 95 % bootstrap over the prompts' rows, with the right singular vectors held fixed."""
     order = np.argsort(np.abs(first[:, 0]), kind="stable")
-    found = stats.bootstrap(
+    resampled = stats.bootstrap(
         (order,),
         lambda rows, axis: angle(first[rows], second[rows]),
         n_resamples=400,
         method="percentile",
         rng=0,
     )
-    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+    return float(resampled.confidence_interval.low), float(resampled.confidence_interval.high)

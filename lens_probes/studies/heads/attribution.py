@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 import torch
 from einops import einsum, rearrange
+from jaxtyping import Float
 from torch import Tensor
 
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Item
-from lens_probes.engine.passes import Pass
+from lens_probes.engine.entry import uses_model
+from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.conditions import UserHook
@@ -21,7 +23,7 @@ from lens_probes.interventions.heads import scale_heads
 from lens_probes.jobs.pieces import compute
 from lens_probes.models import weights
 from lens_probes.models.linearise import logit_directions
-from lens_probes.models.network import Model
+from lens_probes.models.network import Model, Network
 from lens_probes.readouts.lens import require_lens
 from lens_probes.readouts.likelihood import likelihoods
 from lens_probes.readouts.record import example_index, long_form, record
@@ -29,6 +31,7 @@ from lens_probes.results.result import Result
 from lens_probes.studies.heads.effects import Effects
 
 
+@uses_model
 def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions]) -> Result:
     """Direct logit attribution for every head and MLP, beside the effect of zeroing it.
 
@@ -39,6 +42,9 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
 
     Rows: `component, layer, head` (missing for an MLP), `task, example, direct_effect,
     ablation_effect`. The examples need a wrong choice.
+
+    >>> examples = [lp.Example("The capital of Peru is", ["Lima"], ["Lima", "Rome"])]
+    >>> figure = lp.attribute_logits(model, examples).plot()
     """
     tasks, runner = as_tasks(examples), Runner(model, **options)
     net = runner.net
@@ -50,17 +56,16 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
             "Some answers start with a bare space token, so they are not predicted at the last "
             "prompt token."
         )
-    layers = range(net.n_layers)
     direct = compute(runner, _direct, effects.items, [()])["direct"][0]
-    zeroed = [(UserHook(net.hook_name(layer, "mlp"), _zero_last),) for layer in layers]
-    by_head = compute(
-        runner, likelihoods, effects.items, [(), *(effects.condition([head]) for head in net.heads)]
-    )["log_prob"]
-    by_mlp = likelihoods(runner, effects.items, runner.plans([(), *zeroed]))["log_prob"]
-    lost = [values[0] - values[1:] for values in map(effects.from_log_probs, (by_head, by_mlp))]
+    without_heads = [effects.condition([head]) for head in net.heads]
+    lost = [_lost(effects, compute(runner, likelihoods, effects.items, [(), *without_heads]))]
+    if mlp_layers := _mlp_layers(net):
+        without_mlps = [(UserHook(net.hook_name(i, "mlp"), _zero_last),) for i in mlp_layers]
+        plans = runner.plans([(), *without_mlps])
+        lost.append(_lost(effects, likelihoods(runner, effects.items, plans)))
     components = pd.DataFrame(
         [(str(head), *head) for head in net.heads]
-        + [(f"MLP {layer}", layer, None) for layer in layers],
+        + [(f"MLP {layer}", layer, None) for layer in mlp_layers],
         columns=["component", "layer", "head"],
     ).astype({"head": "Int64"})
     rows = long_form(
@@ -68,25 +73,26 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
         direct_effect=effects.from_log_probs(direct.T),
         ablation_effect=np.vstack(lost),
     )
-    top = (
-        rows.groupby("component")[["direct_effect", "ablation_effect"]]
-        .mean()
-        .nlargest(3, "direct_effect")
-    )
-    findings = [
+    settings = {"ablation": "zero, at the last prompt token"}
+    return record("attribution", rows, runner, tasks, {}, settings, findings=_findings(rows))
+
+
+def _mlp_layers(net: Network) -> list[int]:
+    return [layer for layer in range(net.n_layers) if net.has(layer, "mlp")]
+
+
+def _lost(effects: Effects, scores: Arrays) -> Float[np.ndarray, "component example"]:
+    logit_diffs = effects.from_log_probs(scores["log_prob"])
+    return logit_diffs[0] - logit_diffs[1:]
+
+
+def _findings(rows: pd.DataFrame) -> list[str]:
+    means = rows.groupby("component")[["direct_effect", "ablation_effect"]].mean()
+    return [
         f"{name} writes {row.direct_effect:+.2f} toward the answer, and zeroing it loses "
         f"{row.ablation_effect:+.2f}."
-        for name, row in top.iterrows()
+        for name, row in means.nlargest(3, "direct_effect").iterrows()
     ]
-    return record(
-        "attribution",
-        rows,
-        runner,
-        tasks,
-        {},
-        {"ablation": "zero, at the last prompt token"},
-        findings=findings,
-    )
 
 
 def _zero_last(output: Tensor, hook: Any) -> Tensor:
@@ -97,48 +103,48 @@ def _direct(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arr
     """Each head's, then each MLP's, contribution to the logit of each item's target."""
     net = runner.net
     require_lens(runner, plans)
+    mlps = stages_at("mlp", _mlp_layers(net))
+
+    def read(clean: Pass) -> dict[str, Tensor]:
+        direction = _target_direction(clean)
+        contributions = [_of_heads(clean, layer, direction) for layer in net.attention_layers]
+        for stage in mlps:
+            output = clean.per_read(clean.states[stage]).to(direction)
+            contributions.append((output * direction).sum(-1, keepdim=True))
+        return {"direct": torch.cat(contributions, dim=1)}
+
+    attention = stages_at("z", net.attention_layers) + stages_at("attn", net.attention_layers)
+    return runner.measure(items, plans, read, attention + mlps)
+
+
+def _target_direction(clean: Pass) -> Float[Tensor, "item d_model"]:
+    """The direction in the residual stream that raises each item's target logit."""
+    net, final = clean.net, clean.per_read(clean.final)
+    targets = [item.targets[0] for item in clean.batch.items]
+    direction = logit_directions(net, final, torch.tensor(targets))
+    logits = clean.per_read(clean.logits())[range(len(targets)), targets]
+    constant = net.unembed(0 * final[:1])[0, targets]
+    _require_sum(net, (direction * final).sum(-1).cpu(), constant.cpu(), logits.cpu(), "The logit")
+    return direction
+
+
+def _of_heads(
+    clean: Pass, layer: int, direction: Float[Tensor, "item d_model"]
+) -> Float[Tensor, "item head"]:
+    net = clean.net
+    z, written = (clean.per_read(clean.states[site, layer]).to(direction) for site in ("z", "attn"))
+    output, bias = weights.read(net, (layer, "o")).to(direction), net.output_bias(layer)
+    constant = 0.0 if bias is None else bias.data.to(direction)
+    _require_sum(net, z.flatten(1) @ output.T, constant, written, "The attention output")
+    by_head = rearrange(direction @ output, "item (head d) -> item head d", head=net.n_heads)
+    return einsum(z, by_head, "item head d, item head d -> item head")
+
+
+def _require_sum(
+    net: Network, summed: Tensor, constant: Tensor | float, actual: Tensor, what: str
+) -> None:
     tolerance = 0.1 if net.dtype.itemsize < 4 else 2e-3
-
-    def require(parts: Tensor, whole: Tensor, constant: Tensor | float, what: str) -> None:
-        if (parts + constant - whole).norm() > tolerance * (whole.norm() + parts.norm()):
-            raise ValueError(
-                f"{what} of {net.name} is not a sum of its parts, so it has no direct attribution."
-            )
-
-    def read(state: Pass) -> dict[str, Tensor]:
-        final, targets = (
-            state.per_read(state.final),
-            [item.targets[0] for item in state.batch.items],
+    if (summed + constant - actual).norm() > tolerance * (actual.norm() + summed.norm()):
+        raise ValueError(
+            f"{what} of {net.name} is not a sum of its parts, so it has no direct attribution."
         )
-        direction = logit_directions(net, final, torch.tensor(targets))
-        logits = state.per_read(state.logits())[range(len(targets)), targets]
-        require(
-            (direction * final).sum(-1).cpu(),
-            logits.cpu(),
-            net.unembed(0 * final[:1])[0, targets].cpu(),
-            "The logit",
-        )
-        heads, mlps = [], []
-        for layer in range(net.n_layers):
-            z, attn, mlp = (
-                state.per_read(state.states[site, layer]).float().to(direction.device)
-                for site in ("z", "attn", "mlp")
-            )
-            out = weights.read(net, (layer, "o")).float().to(direction.device)
-            require(
-                z.flatten(1) @ out.T,
-                attn,
-                weights.output_bias(net, layer).to(attn),
-                "The attention output",
-            )
-            heads.append(
-                einsum(
-                    z,
-                    rearrange(direction @ out, "r (h d) -> r h d", d=net.d_head),
-                    "r h d, r h d -> r h",
-                )
-            )
-            mlps.append((mlp * direction).sum(-1, keepdim=True))
-        return {"direct": torch.cat(heads + mlps, dim=1)}
-
-    return runner.measure(items, plans, read, ["z", "attn", "mlp"])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -39,10 +41,14 @@ _SCORED = ("logit_diff", "prob", "loss")
 
 
 class Effects:
-    """Values come as `[condition, example]`; the angle, which is the whole set's, has one column.
+    """The effect of ablating groups of heads, as rows `group, task, example, value, clean`.
 
-    Args:
-        reference: What "clean" means: the intact model, or for instance a pruned one.
+    The angle belongs to the whole set, so it has one row for each group.
+
+    Attributes:
+        base: What is in force in all runs, the clean one too: nothing, or for instance a pruning.
+        items: What the model is fed. For a metric that scores answers, each example has an item
+            for its gold answer and, for `logit_diff`, one for each rival.
     """
 
     def __init__(
@@ -53,7 +59,6 @@ class Effects:
         ablate: Ablation,
         *,
         rank: int = 1,
-        reference: Condition = (),
     ) -> None:
         if not callable(ablate):
             raise TypeError(
@@ -63,112 +68,145 @@ class Effects:
         if not callable(metric):
             one_of("metric", metric, ("kl", "angle", *_SCORED))
         at_least(1, rank=rank)
+        if not runner.net.heads:
+            raise ValueError(f"{runner.net.name} has no attention heads.")
         self.runner, self.tasks, self.metric, self.ablate = runner, tasks, metric, ablate
-        self.rank, self.reference = rank, reference
-        self.name = (
-            metric if isinstance(metric, str) else name_of(metric).replace("<lambda>", "custom")
-        )
+        self.rank, self.name = rank, name_of(metric).replace("<lambda>", "custom")
+        self.base: Condition = ()
+        self._index = example_index(tasks)
+        if metric in _SCORED:
+            scorable(tasks)
+        self._by_example = [self._items_of(example, label) for example, label in labelled(tasks)]
+        # Which of each example's items is its rival. The first measurement settles any choice.
         self._rivals: list[int] | None = None
-        # Each example's items: the gold answer, then the other choices.
-        self._options: list[range] = []
-        if metric not in _SCORED:
-            self.items = runner.encoder.prompts(tasks)
-            if metric == "angle" and rank >= min(
-                len({item.ids for item in self.items}), runner.net.cfg.d_model
-            ):
-                raise ValueError(
-                    f"The angle needs more distinct prompts, and a wider model, than rank={rank}."
-                )
-            return
-        scorable(tasks)
-        self.items = []
-        for example, label in labelled(tasks):
-            answers, rivals = candidates(runner.encoder, example, label)
-            if metric == "logit_diff" and not rivals:
-                raise ValueError(
-                    "logit_diff needs a wrong choice that starts with another token than the "
-                    f"answer, and {label} has none. Give it choices, or use 'prob'."
-                )
-            own = [answers[0], *rivals * (metric == "logit_diff")]
-            self._options.append(range(len(self.items), len(self.items) + len(own)))
-            self.items += own
-        if all(len(own) == 2 for own in self._options):  # No choice of rival to make.
-            self._rivals = [own[1] for own in self._options]
+        if all(len(items) <= 2 for items in self._by_example):
+            self._rivals = [1] * len(self._by_example)
+        n_distinct = len({item.ids for item in self.items})
+        if metric == "angle" and rank >= min(n_distinct, runner.net.cfg.d_model):
+            raise ValueError(
+                f"The angle needs more distinct prompts, and a wider model, than rank={rank}."
+            )
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for items in self._by_example for item in items]
+
+    def on_top_of(self, base: Condition) -> Effects:
+        """The same with an intervention in force throughout. The rivals stay the intact model's."""
+        self._settle_rivals()
+        other = copy(self)
+        other.base = base
+        return other
+
+    def on_examples(self, indices: list[int]) -> Effects:
+        """The same for some of the examples, counted through all tasks."""
+        self._settle_rivals()
+        other = copy(self)
+        other._index = self._index.iloc[indices]
+        other._by_example = [self._by_example[index] for index in indices]
+        other._rivals = self._rivals and [self._rivals[index] for index in indices]
+        return other
 
     def condition(self, heads: Sequence[Head]) -> Condition:
-        return self.reference + (as_condition(self.ablate(list(heads))) if heads else ())
+        return self.base + (as_condition(self.ablate(list(heads))) if heads else ())
 
     def measure(self, groups: Sequence[Sequence[Head]]) -> pd.DataFrame:
-        """Rows `group, task, example, value, clean`, where `group` indexes the groups of heads."""
+        """Exactly. The rows' `group` indexes the groups of heads."""
         conditions = [self.condition(heads) for heads in [(), *groups]]
+        run = partial(compute, self.runner, items=self.items, conditions=conditions)
         if self.metric == "angle":
-            left = compute(
-                self.runner, angles.subspaces, self.items, conditions, together=True, rank=self.rank
-            )["left"]
+            left = run(angles.subspaces, together=True, rank=self.rank)["left"]
             return self._angle_rows(left[0], left[1:])
         if self.metric in _SCORED:
-            values = self.from_log_probs(
-                compute(self.runner, likelihoods, self.items, conditions)["log_prob"]
-            )
-        else:
-            custom = self.metric if callable(self.metric) else None
-            arrays = compute(self.runner, _compare_outputs, self.items, conditions, custom=custom)
-            values = arrays["value"]
-        return self._rows(values)
+            return self._rows(self.from_log_probs(run(likelihoods)["log_prob"]))
+        custom = self.metric if callable(self.metric) else None
+        return self._rows(run(_compare_outputs, custom=custom)["value"])
 
-    def estimate(self, base: Sequence[Head] = ()) -> pd.DataFrame:
-        """The same rows, to first order, for `base` plus each head of the model in turn."""
+    def estimate(self, ablated: Sequence[Head] = ()) -> pd.DataFrame:
+        """To first order, for the `ablated` heads plus each head of the model in turn."""
         if callable(self.metric):
             raise ValueError(
                 "screen works for the built-in metrics only. Leave it out for your own."
             )
-        runner, net = self.runner, self.runner.net
-        layers = [
-            [head for head in net.heads if head.layer == layer and head not in base]
-            for layer in range(net.n_layers)
-        ]
-        conditions = [self.condition([*base, *more]) for more in [[], *layers]]
-        settings: dict[str, Any] = {
-            "objective": "log_prob" if self.metric in _SCORED else "kl",
-            "from_clean": bool(base),
-        }
         if self.metric == "angle":
-            ends = [self.reference, conditions[0]]
-            states = compute(runner, angles.hidden, self.items, ends)["hidden"]
-            settings = {
-                "objective": "projection",
-                "directions": angles.leading(states[1], self.rank)[1],
-            }
+            return self._estimate_angles(ablated)
+        if self.metric == "kl":
+            level, change = self._slopes(self.items, ablated, objective="kl")
+            second_order = change[..., 0] ** 2 / 2
+            values = (level + second_order + change[..., 1:].sum(-1)).clip(min=0)
+            return self._rows(np.vstack([np.zeros_like(level), values]))
         contrasts = self._contrasts() if self.metric == "logit_diff" else []
-        arrays = compute(runner, slopes, contrasts or self.items, conditions, **settings)
+        level, change = self._slopes(contrasts or self.items, ablated, objective="log_prob")
+        values = np.vstack([level, level + change[..., 0]])
+        return self._rows(values if contrasts else self.from_log_probs(values))
+
+    def from_log_probs(self, log_prob: Float[np.ndarray, "condition item"]) -> np.ndarray:
+        """The metric, as `[condition, example]`."""
+        ends = np.cumsum([len(items) for items in self._by_example])
+        golds = np.append(0, ends[:-1])
+        if self.metric == "prob":
+            return np.exp(log_prob[:, golds].clip(max=0))
+        if self.metric == "loss":
+            return -log_prob[:, golds].clip(max=0)
+        if self._rivals is None:
+            clean = np.split(log_prob[0], ends[:-1])
+            self._rivals = [1 + int(of_example[1:].argmax()) for of_example in clean]
+        return log_prob[:, golds] - log_prob[:, golds + self._rivals]
+
+    def _items_of(self, example: Example, label: str) -> list[Item]:
+        if self.metric not in _SCORED:
+            return [self.runner.encoder.prompt(example, label)]
+        answers, rivals = candidates(self.runner.encoder, example, label)
+        if self.metric != "logit_diff":
+            return answers[:1]
+        if not rivals:
+            raise ValueError(
+                "logit_diff needs a wrong choice that starts with another token than the "
+                f"answer, and {label} has none. Give it choices, or use 'prob'."
+            )
+        return answers[:1] + rivals
+
+    def _settle_rivals(self) -> list[int]:
+        if self._rivals is None:
+            self.measure([])
+        return self._rivals or []
+
+    def _slopes(
+        self, items: list[Item], ablated: Sequence[Head], **settings: Any
+    ) -> tuple[np.ndarray, Float[np.ndarray, "head item objective"]]:
+        """The objectives' level with `ablated` gone, and their change from each further head."""
+        remaining = [head for head in self.runner.net.heads if head not in ablated]
+        conditions = [self.condition(ablated)] + [
+            self.condition([*ablated, *(head for head in remaining if head.layer == layer)])
+            for layer in self.runner.net.attention_layers
+        ]
+        arrays = compute(
+            self.runner, slopes, items, conditions, from_clean=bool(ablated), **settings
+        )
         if not arrays["change"].any():
             raise ValueError(
                 "The screen sees no change in any head's output (z) under this ablation. Leave "
                 "out screen=."
             )
-        level = arrays["level"][0].astype(float)
-        change = rearrange(
-            arrays["change"][1:].astype(float), "layer item head k -> (layer head) item k"
+        change = rearrange(arrays["change"][1:], "layer item head k -> (layer head) item k")
+        return arrays["level"][0].astype(float), change.astype(float)
+
+    def _estimate_angles(self, ablated: Sequence[Head]) -> pd.DataFrame:
+        conditions = [self.base, self.condition(ablated)]
+        clean, start = compute(self.runner, angles.hidden, self.items, conditions)["hidden"]
+        directions = angles.leading(start, self.rank).right
+        level, change = self._slopes(
+            self.items, ablated, objective="projection", directions=directions
         )
-        if self.metric == "angle":
-            return self._angle_rows(angles.leading(states[0], self.rank)[0], level + change)
-        if self.metric == "kl":
-            values = (level + change[..., 0] ** 2 / 2 + change[..., 1:].sum(-1)).clip(min=0)
-            return self._rows(np.vstack([np.zeros_like(level), values]))
-        values = np.vstack([level, level + change[..., 0]])
-        return self._rows(values if contrasts else self.from_log_probs(values))
+        return self._angle_rows(angles.leading(clean, self.rank).left, level + change)
 
     def _contrasts(self) -> list[Item]:
         """An item per example that holds its answer and its rival, which halves the gradient pass.
 
         There are none if any two are read at different places, as after a bare space token.
         """
-        if self._rivals is None:
-            self.measure([])
-        pairs = [
-            (self.items[own[0]], self.items[rival])
-            for own, rival in zip(self._options, self._rivals or (), strict=True)
-        ]
+        rivals = self._settle_rivals()
+        pairs = [(items[0], items[rivals[index]]) for index, items in enumerate(self._by_example)]
         if any(gold.ids != rival.ids for gold, rival in pairs):
             return []
         return [
@@ -176,20 +214,12 @@ class Effects:
             for gold, rival in pairs
         ]
 
-    def from_log_probs(self, log_prob: Float[np.ndarray, "condition item"]) -> np.ndarray:
-        gold = log_prob[:, [own[0] for own in self._options]]
-        if self.metric != "logit_diff":
-            return np.exp(gold.clip(max=0)) if self.metric == "prob" else -gold.clip(max=0)
-        if self._rivals is None:  # The first measurement starts from the clean model.
-            self._rivals = [max(own[1:], key=log_prob[0].__getitem__) for own in self._options]
-        return gold - log_prob[:, self._rivals]
-
     def _rows(self, values: Float[np.ndarray, "condition example"]) -> pd.DataFrame:
-        axes: Any = [{"group": range(len(values) - 1)}, example_index(self.tasks)]
+        axes: Any = [{"group": range(len(values) - 1)}, self._index]
         return long_form(axes, value=values[1:].astype(float), clean=values[0].astype(float))
 
     def _angle_rows(self, clean: np.ndarray, edited: np.ndarray) -> pd.DataFrame:
-        bounds = np.array([angles.interval(clean, own) for own in edited])
+        bounds = np.array([angles.interval(clean, left) for left in edited])
         rows = pd.DataFrame(
             {
                 "group": range(len(edited)),
@@ -209,18 +239,15 @@ class Effects:
 def _compare_outputs(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, custom: CustomMetric | None
 ) -> Arrays:
-    clean: list[Tensor] = []
+    """The KL from the clean run, or the user's own metric of both outputs."""
 
-    def read(state: Pass) -> dict[str, Tensor]:
-        log_probs = state.logits().log_softmax(-1)
-        if state.condition == 0:
-            clean[:] = [log_probs]
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        clean, edited = this_pass.clean.log_probs, this_pass.log_probs
         if custom is None:
-            return {"value": state.per_read(divergence(clean[0], log_probs))}
-        examples: Any = [item.example for item in state.batch.items]
-        values = torch.as_tensor(
-            custom(state.per_read(clean[0]), state.per_read(log_probs), examples)
-        ).double()
+            return {"value": this_pass.per_read(divergence(clean, edited))}
+        examples: Any = [item.example for item in this_pass.batch.items]
+        values = custom(this_pass.per_read(clean), this_pass.per_read(edited), examples)
+        values = torch.as_tensor(values).cpu().double()
         if values.shape != (len(examples),):
             raise ValueError(
                 f"A metric returns one value per example: shape [{len(examples)}], not "

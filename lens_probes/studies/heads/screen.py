@@ -20,6 +20,7 @@ from torch import Tensor
 from lens_probes.data.tokens import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.gradients import Trace, traced
+from lens_probes.engine.passes import final_stage, stages_at
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.scoring import divergence
@@ -40,55 +41,67 @@ def slopes(
     whose outputs do not depend on each other. For an item with two targets, `"log_prob"` is that
     of the first minus that of the second.
     """
-    net = runner.net
-    pack, pad, whole = runner.route(plans)
-    if whole or not runner.checks.replays():
-        raise ValueError(
-            f"Screening does not work on {net.name} as it is hooked up. Leave out screen=."
-        )
-    layers, last = range(net.n_layers), ("post", net.n_layers - 1)
+    net, route = runner.net, runner.route(plans)
+    if route.own_head or not runner.checks.replays():
+        cause = runner.checks.replays().problem or "its output is not that of the lens"
+        raise ValueError(f"Screening does not work on {net.name}: {cause}. Leave out screen=.")
+    layers, last = net.attention_layers, final_stage(net)
 
-    def work(some: list[Item]) -> tuple[Tensor, Tensor]:
-        batch = Batch(some, share=pack, apart=True)
-        clean = None
+    def work(batch_items: list[Item]) -> tuple[Tensor, Tensor]:
+        clean_log_probs = None
         if from_clean and objective == "kl":
-            (state,) = runner.passes(Batch(some, share=pack), [Plan()])
-            clean = state.per_read(state.logits()).log_softmax(-1)
-        with traced(net, batch, plans[0], [*(("z", layer) for layer in layers), last]) as trace:
-            level, objectives = _objectives(trace, trace.read(*last), objective, clean, directions)
-            gradients = [trace.gradients(total, "z", layers) for total in objectives]
-            change = torch.zeros(len(plans), len(some), net.n_heads, len(objectives))
+            (clean,) = runner.passes(Batch(batch_items, share=route.share), [Plan()])
+            clean_log_probs = clean.per_read(clean.log_probs)
+        batch = Batch(batch_items, share=route.share, apart=True)
+        with traced(net, batch, plans[0], [*stages_at("z", layers), last]) as trace:
+            level, sums = _objectives(
+                trace, trace.read(*last), objective, clean_log_probs, directions
+            )
+            gradients = [
+                dict(zip(layers, trace.gradients(total, "z", layers), strict=True))
+                for total in sums
+            ]
+            change = torch.zeros(len(plans), len(batch_items), net.n_heads, len(sums))
             for index, plan in enumerate(plans[1:], 1):
-                layer = _layer_of(trace, plan, plans[0])
-                moved = (trace.heads_under(plan, layer) - trace.values["z", layer].detach()).float()
-                for k, by_layer in enumerate(gradients):
-                    change[index, :, :, k] = einsum(
-                        by_layer[layer].float(), moved, "b p h d, b p h d -> b h"
-                    ).cpu()
-        require_finite(change.transpose(0, 1), some)
+                change[index] = _first_order_change(trace, plan, plans[0], gradients)
+        require_finite(change.transpose(0, 1), batch_items)
         return level.detach().float().cpu(), change
 
-    found = []
+    order, levels, changes = [], [], []
     with runner.progress(len(items), "screening") as bar:
-        for indices, outcome in runner.batches(items, work, share=False, pad=pad):
-            found.append((indices, *outcome))
+        batches = runner.batches(items, work, share=False, pad=route.pad, apart=True)
+        for indices, (level, change) in batches:
+            order += indices
+            levels.append(level)
+            changes.append(change)
             bar.update(len(indices))
-    order = np.argsort([index for indices, _, _ in found for index in indices])
-    level = torch.cat([part[1] for part in found]).numpy()[order]
-    change = torch.cat([part[2] for part in found], dim=1).numpy()[:, order]
-    return {"level": np.repeat(level[None], len(plans), 0), "change": change}
+    back = np.argsort(order)
+    return {
+        "level": np.repeat(torch.cat(levels).numpy()[None, back], len(plans), 0),
+        "change": torch.cat(changes, dim=1).numpy()[:, back],
+    }
+
+
+def _first_order_change(
+    trace: Trace, plan: Plan, base: Plan, gradients: list[dict[int, Tensor]]
+) -> Float[Tensor, "item head objective"]:
+    """Σ ∂f/∂z · (z ablated − z) for each head of the layer that a plan adds to the base."""
+    layer = _layer_of(trace, plan, base)
+    moved = (trace.heads_under(plan, layer) - trace.values["z", layer].detach()).float()
+    pattern = "item pos head d, item pos head d -> item head"
+    return torch.stack([einsum(of[layer].float(), moved, pattern) for of in gradients], -1).cpu()
 
 
 def _layer_of(trace: Trace, plan: Plan, base: Plan) -> int:
     """The layer that a plan adds to the base."""
-    layers = range(trace.net.n_layers)
-    if plan.hooks:  # Opaque, so see where it acts.
-        moved = (
-            i for i in layers if not torch.equal(trace.heads_under(plan, i), trace.values["z", i])
-        )
-    else:
-        moved = (i for i in layers if plan.at(i).key != base.at(i).key)
-    return next(moved, 0)
+
+    def differs(layer: int) -> bool:
+        if plan.hooks:  # A user's hook does not say where it acts, so run it and see.
+            return not torch.equal(trace.heads_under(plan, layer), trace.values["z", layer])
+        return plan.at(layer).key != base.at(layer).key
+
+    layers = trace.net.attention_layers
+    return next(filter(differs, layers), layers[0])
 
 
 def _objectives(
@@ -111,6 +124,7 @@ def _objectives(
         signs = torch.tensor([(-1) ** i for item in batch.items for i in range(len(item.targets))])
         chosen = signs * log_probs[range(len(targets)), targets].cpu()
         return torch.zeros(len(batch.items)).index_add(0, batch.read_item, chosen), [chosen.sum()]
+    # Random signs scaled by √p, less their mean under p, have the Fisher matrix as covariance.
     probs = log_probs.detach().exp()
     coins = np.stack(
         [

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 
 import pandas as pd
 
-from lens_probes.data.example import Task
 from lens_probes.head import Head
 from lens_probes.studies.heads.effects import Effects
 
@@ -30,21 +29,23 @@ def shortlist(
     heads, the runners-up and a search's `earlier` shortlist are tried on a few prompts, and
     corrected by their error there. The angle belongs to the whole set, and has no such trial.
     """
-    every, estimates = effects.runner.net.heads, changes(guesses)
+    heads, estimates = effects.runner.net.heads, changes(guesses)
     scores = worth(estimates).sort_values(ascending=False, kind="stable")
-    sure = size // 2  # So small a trial may fill only half of the list.
+    # The better half of the list is kept whatever the trial says, since a few prompts are noisy.
+    n_sure = size // 2
     doubtful = [
         group
-        for place, group in enumerate(scores.index)
-        if place >= sure and (place < 3 * size or every[group].layer == 0 or group in earlier)
+        for rank, group in enumerate(scores.index)
+        if rank >= n_sure
+        and (rank < 3 * size or heads[group].layer == heads[0].layer or group in earlier)
     ]
     if doubtful and effects.metric != "angle":
-        keys, few = _few_prompts(effects)
-        tried = few.measure([[*base, every[group]] for group in doubtful])
-        there = guesses[pd.MultiIndex.from_frame(guesses[["task", "example"]]).isin(keys)]
-        error = _levels(tried).to_numpy() - _levels(there)[doubtful]
+        trial = _trial_examples(effects)
+        measured = effects.on_examples(trial).measure([[*base, heads[g]] for g in doubtful])
+        in_trial = guesses.groupby("group").cumcount().isin(trial)
+        error = _levels(measured).to_numpy() - _levels(guesses[in_trial])[doubtful]
         scores[doubtful] = scores[doubtful].clip(lower=worth(estimates[doubtful] + error))
-        scores.iloc[:sure] = float("inf")
+        scores.iloc[:n_sure] = float("inf")
     return sorted(scores.nlargest(size).index)
 
 
@@ -52,17 +53,11 @@ def _levels(rows: pd.DataFrame) -> pd.Series:
     return rows.groupby("group")["value"].mean()
 
 
-def _few_prompts(effects: Effects) -> tuple[list[tuple[str, int]], Effects]:
-    """One prompt in 32, and at least two. They are picked by content, so order changes nothing."""
-    pool = sorted(
-        (str(example.prompt), str(example.answers), task.name, index, example)
-        for task in effects.tasks
-        for index, example in enumerate(task)
+def _trial_examples(effects: Effects) -> list[int]:
+    """One example in 32, and at least two. They are picked by content, so order changes nothing."""
+    examples = [example for task in effects.tasks for example in task]
+    by_content = sorted(
+        range(len(examples)), key=lambda i: (str(examples[i].prompt), str(examples[i].answers))
     )
-    step = max(1, min(32, len(pool) // 2))
-    chosen = pool[step // 2 :: step]
-    task = Task("the screen's trial", (entry[-1] for entry in chosen))
-    few = Effects(
-        effects.runner, [task], effects.metric, effects.ablate, reference=effects.reference
-    )
-    return [entry[2:4] for entry in chosen], few
+    step = max(1, min(32, len(examples) // 2))
+    return sorted(by_content[step // 2 :: step])

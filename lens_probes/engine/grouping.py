@@ -1,0 +1,85 @@
+"""Decide which items run together. Each function returns a list of item indices per batch."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from lens_probes.data.labels import Label
+from lens_probes.data.tokens import Item
+
+# On the fast path only attention sees the padding, so the padded batch may exceed the budget.
+_PADDED_BUDGETS = 4
+
+
+def group(items: Sequence[Item], budget: int, *, share: bool, grow: int = 0) -> list[list[int]]:
+    """Similar items together, with about `budget` tokens to compute in each batch.
+
+    The batches do not depend on the order of the items.
+
+    Args:
+        share: Count a common prefix once and padding not at all.
+        grow: Tokens that generation will add to every item, each in a row of its own.
+    """
+
+    def similarity(index: int) -> tuple[int, tuple[int, ...]]:
+        item = items[index]
+        return _length_class(item.n_prompt) if share else len(item.ids), item.ids
+
+    padded_budget = budget * _PADDED_BUDGETS if share else budget
+    batches: list[list[int]] = [[]]
+    n_tokens = n_rows = width = 0
+    for index in sorted(range(len(items)), key=similarity):
+        ids, batch = items[index].ids, batches[-1]
+        n_new = len(ids) - (_common_prefix(items[batch[-1]].ids, ids) if batch and share else 0)
+        needs_row = bool(n_new or grow)
+        n_tokens, n_rows, width = n_tokens + n_new, n_rows + needs_row, max(width, len(ids) + grow)
+        if batch and needs_row and (n_tokens > budget or n_rows * width > padded_budget):
+            batches.append([])
+            n_tokens, n_rows, width = len(ids), 1, len(ids) + grow
+        batches[-1].append(index)
+    return [batch for batch in batches if batch]
+
+
+def group_for_hooks(
+    items: Sequence[Item], budget: int, *, grow: int = 0, apart: bool = False
+) -> list[list[int]]:
+    """Batches as a user's hook expects them: no padding, one task, and the examples in their order.
+
+    No example has two rows in a batch. So a batch with as many rows as the task has examples lines
+    up with the user's own `run_with_cache`, and any other batch visibly does not.
+
+    Args:
+        apart: Give every item a row of its own, even where two would feed the same tokens.
+    """
+    rows_of_example: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
+    candidates: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, item in enumerate(items):
+        label, length = item.label, len(item.ids)
+        task, number = (label.task, label.number) if isinstance(label, Label) else (None, index)
+        rows = rows_of_example[task, number, length]
+        turn = rows.setdefault(index if apart else row_key(item, index), len(rows))
+        candidates[task, length, turn][number].append(index)
+    batches = []
+    for by_example in candidates.values():
+        in_order = [by_example[number] for number in sorted(by_example)]
+        size = max(1, budget // (len(items[in_order[0][0]].ids) + grow))
+        for first in range(0, len(in_order), size):
+            batches.append([index for row in in_order[first : first + size] for index in row])
+    return batches
+
+
+def row_key(item: Item, index: int) -> Hashable:
+    """Equal for the items of one example that feed the same tokens, such as one-token choices."""
+    return (item.label, item.ids, item.n_prompt) if isinstance(item.label, Label) else index
+
+
+def _length_class(length: int) -> int:
+    """Coarse for short prompts, to keep shared prefixes together; fine where padding costs more."""
+    return length.bit_length() if length < 64 else int(6 * math.log2(length))
+
+
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,0 +1,211 @@
+"""Everything that is particular to a TransformerBridge, which wraps a Hugging Face model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from lens_probes.models import careful_loading
+from lens_probes.models.kernels import gelu_tanh
+from lens_probes.models.matrices import ATTENTION_ROLES, Slot
+from lens_probes.models.network import Feed, Layout, Model, Network, Shortcut
+
+
+class Bridge(Network):
+    backend = "bridge"
+    mid_feeds_residual = False  # Its hook_resid_mid is the input of the MLP's norm.
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        config = getattr(model.original_model, "config", None)
+        if hasattr(config, "name_or_path"):  # A toy from `boot_native` has no such configuration.
+            self.hf_config = config
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.hf_config, "name_or_path", None) or self.cfg.model_name)
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return [self.model, self.model.original_model]
+
+    @property
+    def is_processed(self) -> bool:
+        return bool(self.model._weights_processed)
+
+    @property
+    def generation_config(self) -> Any:
+        return getattr(self.model.original_model, "generation_config", None)
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Any:
+        return super().__call__(tokens, **{"use_cache": False} | options)
+
+    def output_head(
+        self, normed: Float[Tensor, "batch pos d_model"]
+    ) -> Float[Tensor, "batch pos vocab"]:
+        return self.model.adapter.apply_output_logits_transform(self.model.unembed(normed))
+
+    def new_cache(self, batch_size: int) -> _Cache:
+        return _Cache(self)
+
+    def parameter(self, slot: Slot) -> Tensor | None:
+        return getattr(self.projection(slot), "weight", None)
+
+    def layout(self, slot: Slot) -> Layout:
+        module = self.projection(slot)
+        module = getattr(module, "base_layer", module)  # Under a LoRA adapter.
+        is_transposed = type(module).__name__ == "Conv1D"  # As in GPT-2.
+        return Layout("i o" if is_transposed else "o i", "o i")
+
+    def fused_roles(self, layer: int) -> list[tuple[str, ...]]:
+        block = self.blocks[layer]
+        groups: list[tuple[str, ...]] = []
+        if self.has(layer, "attn") and "qkv" in block.attn.submodules:
+            groups.append(("q", "k", "v"))
+        if self.has(layer, "mlp") and "JointGateUp" in type(block.mlp).__name__:
+            groups.append(("gate", "in"))
+        return groups
+
+    def stored_matrices(self, layer: int) -> dict[str, Tensor]:
+        block = self.blocks[layer]
+        in_mlp = {id(p) for p in block.mlp.parameters()} if self.has(layer, "mlp") else set()
+        matrices = {}
+        for path, module in block.named_modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.ndim < 2 or "bias" in name or "Norm" in type(module).__name__:
+                    continue
+                steps = [s for s in f"{path}.{name}".split(".") if s != "_original_component"]
+                steps = [step for step in steps if step not in ("", "weight")]
+                if self._is_unused_fused_copy(layer, steps):
+                    continue
+                part = "mlp" if id(parameter) in in_mlp else "attn"
+                matrices[".".join([part, *(steps[1:] or steps)])] = parameter
+        return matrices
+
+    def _is_unused_fused_copy(self, layer: int, path: list[str]) -> bool:
+        """A bridge computes with split copies of a fused matrix, and keeps the original too."""
+        fused = self.fused_roles(layer)
+        return (path[-1] == "qkv" and ("q", "k", "v") in fused) or (
+            path[-1] in ("gate_up", "gate_up_proj") and ("gate", "in") in fused
+        )
+
+    def output_bias(self, layer: int) -> Float[Tensor, "d_model"] | None:
+        return self.projection((layer, "o")).bias
+
+    def watching_input(
+        self, slot: Slot, see: Callable[[Float[Tensor, "token in"]], None]
+    ) -> AbstractContextManager[Any]:
+        layer, role = slot
+        if role == "o" and "use_attn_result" in self.flags:
+            # The bridge then multiplies by the matrix head by head, without calling its module.
+            return self.watching(layer, "z", lambda z: see(z.flatten(2).flatten(0, 1)))
+        module = self.projection(slot)
+        if module is None:
+            raise ValueError(f"TransformerLens shows no {role} matrix in layer {layer}.")
+        return module.register_forward_pre_hook(lambda _, args: see(args[0].flatten(0, -2)))
+
+    @contextmanager
+    def feeding_projections(self, layer: int, shape: torch.Size, feed: Feed) -> Iterator[None]:
+        real_input: list[Tensor] = []
+
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            # Attention reads the batch's shape off its input, so it gets a stand-in of that shape.
+            real_input[:] = [args[0] if args else kwargs["hidden_states"]]
+            stand_in = real_input[0][:, :1].expand(*shape, -1)
+            if args:
+                return (stand_in, *args[1:]), kwargs
+            return args, kwargs | {"hidden_states": stand_in}
+
+        self.require_attention([layer])
+        with ExitStack() as stack:
+            attention = self.blocks[layer].attn
+            stack.enter_context(attention.register_forward_pre_hook(enter, with_kwargs=True))
+            for role in "qkv":
+                module = self.projection((layer, role))
+                if module is None:
+                    raise ValueError(f"The attention of layer {layer} has no plain {role} matrix.")
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda *_, r=role: feed(r, real_input[0]))
+                )
+            yield
+
+    def projection(self, slot: Slot) -> Any:
+        """Hugging Face's own module for any slot, or None."""
+        layer, role = slot
+        part = self.blocks[layer]._modules.get("attn" if role in ATTENTION_ROLES else "mlp")
+        return getattr(getattr(part, "_modules", {}).get(role), "original_component", None)
+
+    def feeding_output(
+        self, layer: int, feed: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[Any]:
+        module = self.projection((layer, "o"))
+        return module.register_forward_pre_hook(lambda _, args: feed(args[0]))
+
+    def shortcuts(self, layer: int) -> list[Shortcut]:
+        block, steps = self.blocks[layer], []
+        mlp = getattr(block._modules.get("mlp"), "original_component", None)
+        activation: Any = getattr(mlp, "act", None)
+        if type(activation).__name__ == "NewGELUActivation":
+            steps.append(Shortcut(activation, activation, gelu_tanh))
+        for name in ("ln1", "ln2"):
+            norm = block._modules.get(name)
+            is_plain = type(getattr(norm, "original_component", None)) is nn.LayerNorm
+            if is_plain and not self.model.compatibility_mode:
+                steps.append(Shortcut(norm, norm, norm.original_component))
+        return steps
+
+
+class _Cache:
+    def __init__(self, net: Bridge) -> None:
+        from transformers import DynamicCache
+
+        self.store, self.device = DynamicCache(), net.device
+        forward = net.model.original_model.forward
+        self.takes_positions = "position_ids" in inspect.signature(forward).parameters
+
+    def arguments(self, positions: Int[Tensor, "batch key"], n_new: int) -> dict[str, Any]:
+        positions = positions.to(self.device)
+        mask = (positions >= 0).long()
+        options = {"past_key_values": self.store, "use_cache": True, "attention_mask": mask}
+        if self.takes_positions:
+            options["position_ids"] = positions[:, -n_new:].clamp(min=0)
+        return options
+
+    def keep(self, rows: Int[Tensor, "kept"]) -> None:
+        self.store.batch_select_indices(rows)
+
+
+def load(name: str, hub: dict[str, Any], **placement: Any) -> Model:
+    """Boot a bridge, and check it against the Hugging Face model as it was before the wrapping."""
+    from transformer_lens.model_bridge import TransformerBridge
+    from transformer_lens.model_bridge.sources import transformers as source
+
+    original_outputs = []
+
+    def from_pretrained(name: str, **options: Any) -> Any:
+        architecture = source.determine_architecture_from_hf_config(options["config"])
+        model_class = source.get_hf_model_class_for_architecture(architecture)
+        hf_model = careful_loading.load_complete(model_class, name, **options)
+        if "device" in placement:
+            hf_model.to(placement["device"])
+        original_outputs.append(careful_loading.sample_output(hf_model))
+        return hf_model
+
+    loader = SimpleNamespace(from_pretrained=from_pretrained)
+    with careful_loading.no_installs():
+        model = TransformerBridge.boot_transformers(name, model_class=loader, **placement, **hub)
+    model.original_model.eval()
+    net = Bridge(model.eval())
+    if not original_outputs[0].is_reproduced_by(net):
+        raise ValueError(
+            f"TransformerLens's bridge does not reproduce Hugging Face's output for {name}, so "
+            "every readout would be wrong. Try another version of TransformerLens."
+        )
+    return model

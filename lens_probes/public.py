@@ -1,0 +1,72 @@
+"""What all public functions share: a complete `help()`, and a useful error for a misspelt option."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from difflib import get_close_matches
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Around = Callable[[dict[str, Any]], AbstractContextManager[Any]]
+
+_EXAMPLES = """`{name}` may be a task's name (such as "ioi" or "capitals"), a file, a `Task`, a
+DataFrame, a `datasets.Dataset`, or a list of `Example`s or of prompts. Where several tasks are
+allowed, give a list of those, or a mapping from names to them. `load_task` has more options."""
+_INTERVENTION = """An intervention comes from `scale_heads`, `mean_heads`, `layer_mean_heads`,
+`resample_heads`, `knockout`, `prune` or `load_weights`. It may also be a TransformerLens
+`(hook_name, fn)` pair, or a list of any of these, which then act together."""
+_INTERVENTIONS = """`interventions` maps a name to each intervention, as in
+`{{"no 1.2": lp.scale_heads("1.2")}}`. The untouched model always runs too, as `"clean"`.
+"""
+# What `help()` adds for an argument of each name.
+_SHARED_ARGUMENTS = {
+    **dict.fromkeys(("examples", "tasks", "questions", "reference"), _EXAMPLES),
+    "intervention": _INTERVENTION,
+    "interventions": _INTERVENTIONS + _INTERVENTION,
+}
+
+
+def public(
+    function: Function, *, options: type | None = None, around: Around | None = None
+) -> Function:
+    """Decorate a public function or method.
+
+    Args:
+        options: The TypedDict of the keywords that its `**options` takes.
+        around: From the call's arguments by name, a context in which to make the call.
+    """
+    parameters = inspect.signature(function).parameters
+    names = [
+        name for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    ]
+    if "options" not in parameters:
+        options = None
+    keywords = names + list(getattr(options, "__annotations__", ()))
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for keyword in kwargs:
+            if keyword not in keywords:
+                hint = did_you_mean(keyword, keywords) or f" It takes {', '.join(keywords)}."
+                raise TypeError(f"{function.__qualname__}() has no option {keyword!r}.{hint}")
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        with nullcontext() if around is None else around(arguments):
+            return function(*args, **kwargs)
+
+    sections = [inspect.getdoc(function)]
+    sections += [_SHARED_ARGUMENTS[n].format(name=n) for n in names if n in _SHARED_ARGUMENTS][:2]
+    if options is not None:
+        sections.append(
+            "Run options:" + (inspect.getdoc(options) or "").partition("Attributes:")[2]
+        )
+    checked.__doc__ = "\n\n".join(filter(None, sections))
+    return cast(Function, checked)
+
+
+def did_you_mean(given: str, allowed: Collection[str]) -> str:
+    """A sentence, with a space before it, that names the nearest allowed word; or nothing."""
+    nearest = get_close_matches(given, list(allowed), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

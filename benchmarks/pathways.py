@@ -18,7 +18,7 @@ from benchmarks.measuring import SMOL, Timing, load, report, timed
 from lens_probes.data.tokens import Item
 from lens_probes.readouts import generation
 from lens_probes.readouts.probes import samples
-from lens_probes.studies.pathway import study
+from lens_probes.studies.pathway import controls
 
 TEMPLATE = "Q: Who wrote Emma?\nA: Austen\nQ: {prompt}\nA:"
 
@@ -42,7 +42,7 @@ def pathways(name: str = SMOL, count: int = 120) -> None:
         return arrays
 
     with ExitStack() as stack:
-        for module in (generation, samples, study):
+        for module in (generation, samples, controls):
             stack.enter_context(patch.object(module, "compute", partial(spy, module.compute)))
         whole = timed(lambda: lp.pathways(model, questions, template=TEMPLATE, max_new_tokens=8))
     model_time, tokenizer = sum(call[-1] for call in calls), model.tokenizer

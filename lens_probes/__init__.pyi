@@ -41,8 +41,8 @@ from .results.result import combine as combine
 from .results.result import load_result as load_result
 from .studies.comparison import compare as compare
 from .studies.heads.attribution import attribute_logits as attribute_logits
-from .studies.heads.sweep import head_overlap as head_overlap
-from .studies.heads.sweep import search_heads as search_heads
+from .studies.heads.overlap import head_overlap as head_overlap
+from .studies.heads.search import search_heads as search_heads
 from .studies.heads.sweep import sweep_heads as sweep_heads
 from .studies.information_flow import sweep_knockout as sweep_knockout
 from .studies.pathway.study import pathways as pathways

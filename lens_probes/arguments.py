@@ -6,6 +6,12 @@ from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
+# Limits on counts. They lie far above real use, and turn a slip of the hand into a quick error.
+MAX_PERMUTATIONS = 100_000
+MAX_RANDOM_DRAWS = 10_000
+MAX_CALIBRATION_SAMPLES = 100_000
+MAX_WORKERS = 1_024
+
 
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
     if value not in list(allowed):
@@ -21,3 +27,10 @@ def at_least(minimum: int, **values: Any) -> None:
             raise TypeError(f"{name}={value!r} must be a whole number, {minimum} or more.")
         if int(value) < minimum:
             raise ValueError(f"{name}={value} must be {minimum} or more.")
+
+
+def at_most(maximum: int, **values: int | None) -> None:
+    """Each value must be None, or no larger than `maximum`."""
+    for name, value in values.items():
+        if value is not None and value > maximum:
+            raise ValueError(f"{name}={value} is above the limit of {maximum:,}.")

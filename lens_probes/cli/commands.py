@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands. The imports inside them keep PyTorch and pandas out of --help."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,12 +7,13 @@ import typer
 from typer import Argument, Option
 
 import lens_probes as lp
+from lens_probes.arguments import MAX_RANDOM_DRAWS
 from lens_probes.cli import options as o
-from lens_probes.cli import running
-from lens_probes.cli.running import Job, listed, reporting
+from lens_probes.cli import running, values
+from lens_probes.cli.running import Job, Results, reporting
+from lens_probes.studies.pathway.settings import CONTROLS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-_STANDARD = ["boolq,rte,winogrande,arc_challenge,openbookqa"]
 
 
 @app.callback(invoke_without_command=True)
@@ -33,7 +34,8 @@ def demo(
     """A tour on built-in data: heads, the lens, pruning and pathways. A few minutes on a laptop."""
     from lens_probes.cli import demo
 
-    folder = running.writable(out or Path("out", "demo"))
+    folder = out or Path("out", "demo")
+    running.check_output(folder, demo.HEADINGS[1:])
     running.write(demo.demo(lp.load_model(model, device=device)), folder, f"lens_probes on {model}")
 
 
@@ -59,10 +61,12 @@ def lens(
     whole_answer: Annotated[
         bool, Option("--whole-answer", help="Score all of the answer's tokens.")
     ] = False,
-) -> dict[str, Any]:
+) -> Results:
     """Read the answer off every layer, intact, with heads ablated, and pruned."""
-    tasks = running.tasks(task or ["capitals"], limit, column, template, chat)
-    edits = running.ablated(heads, ablation, site, reference, tasks)
+    tasks = values.tasks(task or ["capitals"], limit, column, template, chat)
+    edits = {}
+    if heads:
+        edits[heads] = values.ablation(ablation, site, reference, tasks)(job.heads(heads))
     edits |= job.pruned(prune or (), sparsity, calibration, samples, length)
     scoring: Any = "whole_answer" if whole_answer else "first_token"
     return {"Logit lens": lp.logit_lens(job.model, tasks, edits, scoring=scoring, **job.options)}
@@ -87,10 +91,14 @@ def evaluate(
     calibration: o.Calibration = "c4",
     samples: o.Samples = 128,
     length: o.Length = None,
-) -> dict[str, Any]:
+) -> Results:
     """Score tasks zero-shot by lm-eval's rules: the five standard ones unless given."""
-    tasks = running.tasks(task or _STANDARD, limit, column, template, chat)
-    edits = running.ablated(heads, ablation, site, reference, tasks)
+    from lens_probes.studies.comparison import STANDARD_TASKS
+
+    tasks = values.tasks(task or STANDARD_TASKS, limit, column, template, chat)
+    edits = {}
+    if heads:
+        edits[heads] = values.ablation(ablation, site, reference, tasks)(job.heads(heads))
     edits |= job.pruned(prune or (), sparsity, calibration, samples, length)
     return {"Zero-shot scores": lp.evaluate(job.model, tasks, edits, **job.options)}
 
@@ -119,9 +127,14 @@ def prune(
     save: Annotated[
         Path | None, Option(help="Export each pruned model to a folder under this one.")
     ] = None,
-) -> dict[str, Any]:
+) -> Results:
     """Prune (by Wanda unless given), and score the pruned model (on capitals unless given)."""
-    tasks = running.tasks(task or ["capitals"], limit)
+    perplexity_heading, inside_heading = "Perplexity", "From inside"
+    if text:
+        running.check_output(job.folder, [perplexity_heading])
+    if inspect:
+        running.check_output(job.folder, [inside_heading])
+    tasks = values.tasks(task or ["capitals"], limit)
     pruned = job.pruned(method or ["wanda"], sparsity, calibration, samples, length)
     for name, weights in pruned.items():
         print(f"{name}: {weights.sparsity:.2%} of the blocks' weights are zero")
@@ -129,11 +142,11 @@ def prune(
             weights.save_pretrained(save / name)
     results = {"Zero-shot scores": lp.evaluate(job.model, tasks, pruned, **job.options)}
     if text:
-        results["Perplexity"] = lp.perplexity(
+        results[perplexity_heading] = lp.perplexity(
             job.model, text, pruned, max_windows=max_windows, **job.options
         )
     if inspect:
-        results["From inside"] = lp.inspect_pruning(
+        results[inside_heading] = lp.inspect_pruning(
             job.model, tasks, pruned, screen=20, **job.options
         )
     return results
@@ -160,17 +173,22 @@ def heads(
             "--k", "-k", min=1, help="Also search for a group of k heads, with a quarter held out."
         ),
     ] = None,
-) -> dict[str, Any]:
+) -> Results:
     """Ablate each head alone and rank them, on your prompts (or 64 of IOI)."""
-    tasks = running.tasks(task or ["ioi"], limit or (None if task else 64), column, template, chat)
+    search_heading = "Group search"
+    if k:
+        running.check_output(job.folder, [search_heading])
+    if not task:
+        task, limit = ["ioi"], limit or 64
+    tasks = values.tasks(task, limit, column, template, chat)
     settings: dict[str, Any] = {
-        "ablate": running.ablation(ablation, site, reference, tasks),
+        "ablate": values.ablation(ablation, site, reference, tasks),
         "metric": metric,
         "screen": screen,
     } | job.options
     results = {"Each head alone": lp.sweep_heads(job.model, tasks, **settings)}
     if k:
-        results["Group search"] = lp.search_heads(job.model, tasks, k=k, held_out=0.25, **settings)
+        results[search_heading] = lp.search_heads(job.model, tasks, k=k, held_out=0.25, **settings)
     return results
 
 
@@ -199,31 +217,29 @@ def compare(
     mean: Annotated[
         str, Option(help="The mean is over the layer's heads, or over a dataset.")
     ] = "heads",
-    random_draws: Annotated[int, Option(min=0, help="Random series for the band.")] = 4,
+    random_draws: Annotated[
+        int, Option(min=0, max=MAX_RANDOM_DRAWS, help="Random series for the band.")
+    ] = 4,
     prune: o.Prune = None,
     sparsity: o.Sparsity = "0.5",
     calibration: o.Calibration = "c4",
     samples: o.Samples = 128,
     length: o.Length = None,
-) -> dict[str, Any]:
+) -> Results:
     """Ablated heads against Wanda and SparseGPT. --column, --template and --chat concern --prompts."""
-    from lens_probes.head import as_heads
-    from lens_probes.models.network import Network
+    from lens_probes.studies.comparison import STANDARD_TASKS
 
     if not heads and not prompts:
         raise ValueError("Give --heads NAME=9.6,9.9, or --prompts NAME=FILE to search on.")
-    named = running.pairs([own if "=" in own else f"heads={own}" for own in heads or ()], "--heads")
-    files = running.pairs(
-        [own if "=" in own else f"{Path(own).stem}={own}" for own in prompts or ()], "--prompts"
-    )
-    series = {name: as_heads(listed([own])) for name, own in named.items()}
-    sets = {
-        name: running.tasks([own], prompt_limit, column, template, chat)[0]
-        for name, own in files.items()
+    head_lists = values.named(heads, "--heads", default_name=lambda _: "heads")
+    sources = values.named(prompts, "--prompts", default_name=lambda source: Path(source).stem)
+    prompt_sets = {
+        name: values.tasks([source], prompt_limit, column, template, chat)[0]
+        for name, source in sources.items()
     }
-    tasks = running.tasks(task or _STANDARD, limit)
-    Network(job.model).check_heads(head for own in series.values() for head in own)
-    pruned = job.pruned(prune or ["wanda,sparsegpt"], sparsity, calibration, samples, length)
+    tasks = values.tasks(task or STANDARD_TASKS, limit)
+    series = {name: job.heads(text) for name, text in head_lists.items()}
+    pruned = job.pruned(prune or ["wanda", "sparsegpt"], sparsity, calibration, samples, length)
     settings: dict[str, Any] = {
         "max_heads": max_heads,
         "mean": mean,
@@ -231,11 +247,10 @@ def compare(
         "screen": screen,
         "random_draws": random_draws,
     } | job.options
-    return {
-        "Ablation against pruning": lp.compare(
-            job.model, tasks, heads=series, prompts=sets, pruning=pruned, **settings
-        )
-    }
+    result = lp.compare(
+        job.model, tasks, heads=series, prompts=prompt_sets, pruning=pruned, **settings
+    )
+    return {"Ablation against pruning": result}
 
 
 @app.command()
@@ -250,15 +265,15 @@ def pathways(
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 12,
     controls: Annotated[
         str, Option(help="Which of the paper's controls to run, with commas between.")
-    ] = "random,patching,answer_only,saliency",
-) -> dict[str, Any]:
+    ] = ",".join(CONTROLS),
+) -> Results:
     """Q- and A-anchored pathways with their controls, on questions (capital_questions unless given)."""
-    tasks = running.tasks(task or ["capital_questions"], limit, column)
+    tasks = values.tasks(task or ["capital_questions"], limit, column)
     return {
         "Pathways": lp.pathways(
             job.model,
             tasks,
-            template=running.unescaped(template),
+            template=values.template(template),
             max_new_tokens=max_new_tokens,
             controls=controls.replace(",", " ").split(),
             **job.options,
@@ -274,11 +289,9 @@ def check(
     dtype: o.Dtype = None,
 ) -> None:
     """Say which features work on a model."""
-    place: Any = {"backend": backend, "device_map" if device == "auto" else "device": device}
-    for row in lp.check_model(lp.load_model(model, dtype=dtype, **place)).itertuples():
-        print(
-            f"{'yes' if row.works else 'no ':4} {row.feature}{'' if row.works else ': ' + row.note}"
-        )
+    loaded = lp.load_model(model, **values.loading(backend, device, dtype))
+    for row in lp.check_model(loaded).itertuples():
+        print(f"yes  {row.feature}" if row.works else f"no   {row.feature}: {row.note}")
 
 
 @app.command()
@@ -299,7 +312,7 @@ def run(
     """Run a whole study. Run it again to resume."""
     from lens_probes.jobs.workers import cluster
     from lens_probes.study_files.estimate import estimate
-    from lens_probes.study_files.running import Study
+    from lens_probes.study_files.study import Study
 
     if dry_run:
         table = estimate(Study(study, model or (), limit))
@@ -309,7 +322,8 @@ def run(
             f"{table['memory_gb'].max():.1f} GB of memory."
         )
         return
-    folder = running.writable(out or Path("out", study.stem))
+    folder = out or Path("out", study.stem)
+    running.check_output(folder)
     with cluster(workers, scheduler) as client:
         results = lp.run_study(
             study, folder, models=model or (), limit=limit, cache=cache, client=client

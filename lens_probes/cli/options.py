@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, MAX_WORKERS
+
 ModelName = Annotated[
     str, Argument(metavar="MODEL", help="A Hugging Face name or a checkpoint folder.")
 ]
@@ -58,7 +60,7 @@ Sparsity = Annotated[str, Option(help="A fraction, or n:m as in 2:4.")]
 Calibration = Annotated[
     str, Option(help="c4, wikitext2, a text file, or 'sampled' for the model's own text.")
 ]
-Samples = Annotated[int, Option(min=1, help="Calibration windows.")]
+Samples = Annotated[int, Option(min=1, max=MAX_CALIBRATION_SAMPLES, help="Calibration windows.")]
 Length = Annotated[int | None, Option(min=1, help="Tokens in each calibration window.")]
 
 _MODEL, _SCALE = "Loading the model", "Resuming and scaling out"
@@ -74,7 +76,12 @@ Cache = Annotated[
 ]
 Workers = Annotated[
     int | None,
-    Option(min=1, help="Start this many Dask workers on this machine.", rich_help_panel=_SCALE),
+    Option(
+        min=1,
+        max=MAX_WORKERS,
+        help="Start this many Dask workers on this machine.",
+        rich_help_panel=_SCALE,
+    ),
 ]
 Scheduler = Annotated[
     str | None,

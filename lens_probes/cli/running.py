@@ -1,57 +1,79 @@
-"""What the commands have in common: loading, building interventions, and writing the outcome."""
+"""What the commands have in common: the model, its interventions, and writing the outcome.
+
+The imports inside functions keep PyTorch and pandas out of --help.
+"""
 
 from __future__ import annotations
 
 import inspect
 import shlex
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import lens_probes as lp
-from lens_probes.arguments import one_of
 from lens_probes.cli import options as o
+from lens_probes.cli import values
+from lens_probes.head import Head, as_heads
+
+Results = Mapping[str, Any]  # By their headings in the report.
 
 
 @dataclass
 class Job:
-    """One run of a command. The model loads when it is first needed, after the data."""
+    """One run of a command. The model loads when it is first needed, after the data.
 
-    name: str
+    Attributes:
+        loading: The other arguments of `load_model`.
+        options: The run options that every call gets.
+        folder: Where the results go.
+    """
+
+    model_name: str
     loading: dict[str, Any]
     options: dict[str, Any]
+    folder: Path
 
     @cached_property
     def model(self) -> Any:
-        return lp.load_model(self.name, **self.loading)
+        return lp.load_model(self.model_name, **self.loading)
 
-    def calibration(self, source: str, samples: int, length: int | None) -> dict[str, Any]:
-        text = (
-            lp.sample_tokens(self.model, samples=samples, length=length or 64)
-            if source == "sampled"
-            else source
-        )
-        return {"calibration": text, "samples": samples, "length": length}
+    def heads(self, text: str) -> tuple[Head, ...]:
+        """The heads that an option lists, checked against the model before any long work."""
+        from lens_probes.models.network import Network
 
-    def pruned(self, methods: Iterable[str], sparsity: str, *calibration: Any) -> dict[str, Any]:
+        heads = as_heads(values.comma_separated(text))
+        Network(self.model).check_heads(heads)
+        return heads
+
+    def pruned(
+        self,
+        methods: Iterable[str],
+        sparsity: str,
+        calibration: str,
+        samples: int,
+        length: int | None,
+    ) -> dict[str, Any]:
+        """The model's weights under each of the methods, by the method's name."""
         from lens_probes.interventions.pruning.pruners import as_methods
 
-        level, chosen = (
-            sparsity if ":" in sparsity else number(sparsity),
-            as_methods(listed(methods)),
-        )
-        settings = self.calibration(*calibration) if set(chosen) - {"magnitude"} else {}
+        settings: dict[str, Any] = {"sparsity": values.sparsity(sparsity)}
+        chosen = as_methods(values.comma_separated(*methods))
+        if any(method != "magnitude" for method in chosen):  # Magnitude pruning reads no text.
+            settings |= {"calibration": calibration, "samples": samples, "length": length}
+            if calibration == "sampled":
+                settings["calibration"] = lp.sample_tokens(
+                    self.model, samples=samples, length=length or 64
+                )
         return {
-            method: lp.prune(self.model, method, sparsity=level, **settings, **self.options)
-            for method in chosen
+            method: lp.prune(self.model, method, **settings, **self.options) for method in chosen
         }
 
 
-def reporting(command: Callable[..., Mapping[str, Any]]) -> Callable[..., None]:
+def reporting(command: Callable[..., Results]) -> Callable[..., None]:
     """Turn `command(job, ...) -> results` into a command with the shared options and a report."""
 
     def run(
@@ -64,133 +86,58 @@ def reporting(command: Callable[..., Mapping[str, Any]]) -> Callable[..., None]:
         cache: o.Cache = None,
         workers: o.Workers = None,
         scheduler: o.Scheduler = None,
-        **own: Any,
+        **arguments: Any,
     ) -> None:
         from lens_probes.jobs.workers import cluster
 
-        folder = writable(out or Path("out", command.__name__))
-        place = {"device_map": device} if device == "auto" else {"device": device}
+        folder = out or Path("out", command.__name__)
+        check_output(folder)
         with cluster(workers, scheduler) as client:
-            job = Job(
-                model,
-                {"backend": backend, "dtype": dtype, **place},
-                {"cache": cache, "client": client},
-            )
-            results = command(job, **own)
+            options = {"cache": cache, "client": client}
+            job = Job(model, values.loading(backend, device, dtype), options, folder)
+            results = command(job, **arguments)
         write(results, folder, f"lens-probes {command.__name__}: {model}")
 
-    first, *shared, _ = inspect.signature(run, eval_str=True).parameters.values()
-    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
-    run.__signature__ = inspect.Signature([first, *own, *shared])  # type: ignore[attr-defined]
-    run.__annotations__ = {
-        parameter.name: parameter.annotation for parameter in (first, *own, *shared)
-    }
+    # Typer reads a command's options from its signature, so `run` gets one with both functions'.
+    model, *shared, _ = inspect.signature(run, eval_str=True).parameters.values()
+    _, *specific = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [model, *specific, *shared]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     return run
 
 
-def write(results: Mapping[str, Any], folder: Path, title: str) -> None:
-    """The first result goes in the folder itself, and any others in folders under it."""
-    from lens_probes.study_files.running import folder_name
+def check_output(folder: Path, further: Sequence[str] = ()) -> None:
+    """Raise now if `write` would fail later. `further` are the headings after the first."""
+    from lens_probes.study_files.folders import folder_names, require_usable
 
-    for index, (name, result) in enumerate(results.items()):
-        result.save(folder / folder_name(name) if index else folder)
-    lp.write_report(
-        results,
-        folder / "report.html",
-        title=title,
-        command=shlex.join(["lens-probes", *sys.argv[1:]]),
-    )
+    require_usable(folder)
+    for name in folder_names(further).values():
+        require_usable(folder / name)
+
+
+def write(results: Results, folder: Path, title: str) -> None:
+    """The first result goes in the folder itself, and any others in folders under it."""
+    from lens_probes.study_files.folders import folder_names
+
+    first, *further = results
+    results[first].save(folder)
+    for heading, name in folder_names(further).items():
+        results[heading].save(folder / name)
+    command = shlex.join(["lens-probes", *sys.argv[1:]])
+    lp.write_report(results, folder / "report.html", title=title, command=command)
     show(results, folder)
 
 
-def show(results: Mapping[str, Any], folder: Path) -> None:
+def show(results: Results, folder: Path) -> None:
     from lens_probes.results.report import headline
     from lens_probes.results.tables import cell
 
-    for name, result in results.items():
-        table = headline(result).drop(
-            columns=["low", "high", "delta_low", "delta_high"], errors="ignore"
-        )
+    intervals = ["low", "high", "delta_low", "delta_high"]
+    for heading, result in results.items():
+        table = headline(result).drop(columns=intervals, errors="ignore").head(16)
         print(
-            f"\n{name}\n{table.head(16).to_string(index=False, float_format=cell)}",
-            *result.findings,
-            sep="\n",
+            "", heading, table.to_string(index=False, float_format=cell), *result.findings, sep="\n"
         )
     print(f"\nReport: {folder / 'report.html'}")
-
-
-def writable(folder: Path) -> Path:
-    """Fail now rather than after the work."""
-    nearest = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
-    )
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise OSError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
-        ) from error
-    return folder
-
-
-def listed(values: Iterable[str] | None) -> list[Any]:
-    """Repeated options and comma-separated ones, as one list."""
-    return [
-        part.strip()
-        for value in values or ()
-        for part in ([value] if Path(value).exists() else value.split(","))
-        if part.strip()
-    ]
-
-
-def pairs(values: Iterable[str] | None, flag: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for value in values or ():
-        name, equals, rest = value.partition("=")
-        if not equals or name in found:
-            raise ValueError(f"{flag} {value}: write NAME=VALUE, with each name once.")
-        found[name] = rest
-    return found
-
-
-def number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError(f"--sparsity {text} is neither a fraction nor n:m.") from None
-
-
-def tasks(
-    sources: Iterable[str],
-    limit: int | None,
-    columns: list[str] | None = None,
-    template: str | None = None,
-    chat: bool = False,
-) -> list[Any]:
-    roles = pairs(columns, "--column") or None
-    return [
-        lp.load_task(source, limit=limit, columns=roles, template=unescaped(template), chat=chat)
-        for source in listed(sources)
-    ]
-
-
-def unescaped(template: str | None) -> str | None:
-    return template and template.replace("\\n", "\n")
-
-
-def ablation(name: str, site: Any, reference: str | None, loaded: list[Any]) -> Callable[..., Any]:
-    one_of("--ablation", name, ("zero", "mean", "layer-mean", "resample"))
-    if name in ("zero", "layer-mean"):
-        return partial(lp.scale_heads if name == "zero" else lp.layer_mean_heads, site=site)
-    own = (
-        lp.load_task(reference)
-        if reference
-        else lp.Task("the examples", (e for task in loaded for e in task))
-    )
-    return partial(lp.mean_heads if name == "mean" else lp.resample_heads, reference=own, site=site)
-
-
-def ablated(heads: str | None, *how: Any) -> dict[str, Any]:
-    """The condition that --heads asks for, if any. `how` is as in `ablation`."""
-    return {heads: ablation(*how)(listed([heads]))} if heads else {}

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import product
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 import pandas as pd
 
-from lens_probes.arguments import at_least, one_of
+from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most, one_of
 from lens_probes.data.example import Task
 from lens_probes.data.tasks import as_task, as_tasks
-from lens_probes.engine.runner import Condition, Runner, RunOptions
-from lens_probes.head import Head, Heads, as_heads
-from lens_probes.interventions.heads import HeadEdit, layer_mean_heads, mean_heads, scale_heads
+from lens_probes.engine.runner import Runner, RunOptions
+from lens_probes.head import Heads, as_heads
 from lens_probes.interventions.pruning.prune import prune
 from lens_probes.interventions.pruning.pruners import Method, as_methods
 from lens_probes.interventions.pruning.weights import Weights
-from lens_probes.models import weights
 from lens_probes.models.network import Model
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
+from lens_probes.studies.comparison_lines import (
+    Line,
+    Way,
+    four_ways,
+    heads_table,
+    points_to_score,
+    random_lines,
+)
 from lens_probes.studies.heads.effects import Effects, Metric
-from lens_probes.studies.heads.sweep import greedy, random_groups
+from lens_probes.studies.heads.search import check_group_size, greedy, random_groups
 
 STANDARD_TASKS = ("boolq", "rte", "winogrande", "arc_challenge", "openbookqa")
-_WAYS = list(product(("scale", "mean"), ("q", "z")))
+
+
+class _PendingSearch(NamedTuple):
+    """A line that has no heads yet, and the measurement by which to find them."""
+
+    line: Line
+    effects: Effects
 
 
 def compare(
@@ -60,130 +70,66 @@ def compare(
     A head counts as its slice of the query matrix (`q`) or of the output projection (`z`).
 
     Args:
+        tasks: What to score, as in `evaluate`.
         heads: Series by name, each an ordered list of heads.
         prompts: Series by name, each a set of prompts. The heads are then searched for, for each
             operation and site, by `metric` and with `screen` as in `search_heads`.
+        max_heads: The most heads of a series to ablate.
         pruning: Methods to run with `calibration`, `sparsity`, `samples` and `length` as in
             `prune`; or finished prunings by name.
         limit: Use the first examples of each task.
         factor: What the scaling multiplies by. Zhou et al. use 1e-5.
-        mean: Over the `"heads"` of the layer, or over a `"dataset"`: `reference` if given, else a
-            series' own prompts, else the tasks' prompts.
-        random_draws: Random series per operation, at `q` and `z` in turn.
+        mean: Over the `"heads"` of the layer, or over a `"dataset"`.
+        reference: The prompts of that data set. Unless given, they are a series' own `prompts`,
+            or else the tasks' prompts.
+        random_draws: Random series per operation, at `q` and `z` in turn. Up to 10,000.
+        seed: Draws the random series and the calibration windows.
+
+    >>> mine = {"mine": ["0.1", "2.3"]}
+    >>> result = lp.compare(model, "capitals", heads=mine, pruning=["magnitude"], limit=4)
+    >>> result.rows["series"].unique().tolist()
+    ['clean', 'magnitude', 'mine', 'random']
     """
     one_of("mean", mean, ("heads", "dataset"))
     at_least(1, max_heads=max_heads, screen=screen)
     at_least(0, random_draws=random_draws, seed=seed)
+    at_most(MAX_RANDOM_DRAWS, random_draws=random_draws)
     pruning = pruning if isinstance(pruning, Mapping) else as_methods(pruning)
     _check_series(heads, prompts, pruning)
-    if reference is not None and mean != "dataset":
-        raise ValueError("reference= has no effect unless mean='dataset'.")
-    loaded = as_tasks(tasks, limit=limit, names_only=True)
-    scorable(loaded)
-    runner = Runner(model, "hugging_face", **options)
-    given = {name: list(as_heads(own))[:max_heads] for name, own in (heads or {}).items()}
-    runner.net.check_heads(head for own in given.values() for head in own)
+    scored = as_tasks(tasks, limit=limit, names_only=True)
+    scorable(scored)
+    scorer, searcher = Runner(model, "hugging_face", **options), Runner(model, **options)
+
+    # The heads and the searches are checked before pruning, which takes long.
+    given = {name: list(as_heads(series))[:max_heads] for name, series in (heads or {}).items()}
+    scorer.net.check_heads(head for series in given.values() for head in series)
     searched = {name: as_task(source) for name, source in (prompts or {}).items()}
-    fallback = (
-        as_task(reference)
-        if reference is not None
-        else Task("tasks", (e for task in loaded for e in task))
-    )
-
-    def ablation(name: str, operation: str, site: Any, group: Sequence[Head]) -> HeadEdit:
-        if operation == "scale":
-            return scale_heads(group, factor, site=site)
-        if mean == "heads":
-            return layer_mean_heads(group, site=site)
-        return mean_heads(
-            group,
-            reference=searched.get(name, fallback) if reference is None else fallback,
-            site=site,
-        )
-
-    searcher = Runner(model, **options)
-    searches = {
-        (name, *way): Effects(searcher, [task], metric, partial(ablation, name, *way))
-        for name, task in searched.items()
-        for way in _WAYS
-    }
+    references = _references(mean, reference, [*given, *searched, "random"], searched, scored)
+    ways = {name: four_ways(factor, task) for name, task in references.items()}
+    searches = _prepare_searches(searcher, searched, ways, metric, max_heads)
     if not isinstance(pruning, Mapping):
-        settings: dict[str, Any] = {
-            "calibration": calibration,
-            "sparsity": sparsity,
-            "samples": samples,
-            "length": length,
-            "seed": seed,
-        }
-        pruning = {method: prune(model, method, **settings, **options) for method in pruning}
-    lines = [(name, name, *way, own) for name, own in given.items() for way in _WAYS]
-    lines += [
-        (key[0], *key, greedy(effects, max_heads, "damage", screen)[0])
-        for key, effects in searches.items()
-    ]
-    longest = max(len(line[-1]) for line in lines)
-    for draw, own in enumerate(random_groups(runner.net, longest, random_draws, seed)):
-        lines += [
-            (f"random {draw + 1}", "random", operation, "qz"[draw % 2], own)
-            for operation in ("scale", "mean")
-        ]
-
-    total = weights.block_size(runner.net)
-    conditions: dict[str, Condition] = {"clean": ()} | {
-        name: (pruned,) for name, pruned in pruning.items()
-    }
-    labels: list[tuple[Any, ...]] = [("clean", "clean", None, None, 0, 0.0)]
-    labels += [
-        (name, name, None, None, 0, (p.table["changed"] * p.table["size"]).sum() / total)
-        for name, p in pruning.items()
-    ]
-    members = []
-    for label, series, operation, site, own in lines:
-        for size, head in enumerate(own, 1):
-            name = f"{label}: {operation} {site} ×{size}"
-            conditions[name] = (ablation(series, operation, site, own[:size]),)
-            labels.append(
-                (
-                    name,
-                    series,
-                    operation,
-                    site,
-                    size,
-                    size * runner.net.d_head * runner.net.cfg.d_model / total,
-                )
-            )
-            members.append((label, operation, site, size, *head))
-    rows = score_tasks(runner, loaded, conditions)
-    rows = rows.merge(
-        pd.DataFrame(
-            labels, columns=["condition", "series", "operation", "site", "n_heads", "share_changed"]
+        how: dict[str, Any] = dict(
+            calibration=calibration, sparsity=sparsity, samples=samples, length=length
         )
-    )
-    tables = {
-        "chance": chance(loaded),
-        "heads": pd.DataFrame(
-            members, columns=["series", "operation", "site", "order", "layer", "head"]
-        ),
-    }
-    settings = {"mean": mean, "seed": seed} | (
-        {
-            "search_metric": next(iter(searches.values())).name,
-            "screen": screen,
-            "search_bos": searcher.bos,
-        }
-        if searches
-        else {}
-    )
-    data = loaded + [Task(f"{name} (search)", task) for name, task in searched.items()]
+        pruning = {method: prune(model, method, seed=seed, **how, **options) for method in pruning}
+
+    lines = [Line(name, name, ablate, given[name]) for name in given for ablate in ways[name]]
+    for line, effects in searches:
+        lines.append(line._replace(heads=greedy(effects, max_heads, "damage", screen).heads))
+    longest = max(len(line.heads) for line in lines)
+    random = random_groups(scorer.net.heads, longest, random_draws, seed)
+    lines += random_lines(random, ways["random"])
+
+    points = points_to_score(scorer.net, pruning, lines)
+    conditions = {point.condition: point.interventions for point in points}
+    descriptions = pd.DataFrame(points).drop(columns="interventions")
+    rows = score_tasks(scorer, scored, conditions).merge(descriptions)
+    data = scored + [Task(f"{name} (search)", task) for name, task in searched.items()]
+    tables = {"chance": chance(scored), "heads": heads_table(lines)}
+    settings = {"mean": mean, "seed": seed} | _search_settings(searches, screen)
+    doubts = score_doubts(rows, scored)
     result = record(
-        "compare",
-        rows,
-        runner,
-        data,
-        conditions,
-        settings,
-        tables=tables,
-        doubts=score_doubts(rows, loaded),
+        "compare", rows, scorer, data, conditions, settings, tables=tables, doubts=doubts
     )
     result.findings.extend(_findings(result.summary()))
     return result
@@ -194,38 +140,76 @@ def _check_series(heads: Any, prompts: Any, pruning: Any) -> None:
         raise ValueError(
             "Give heads={'name': ['9.6', ...]}, or prompts={'name': examples} to search on."
         )
-    if not all(own is None or isinstance(own, Mapping) for own in (heads, prompts)):
+    if not all(series is None or isinstance(series, Mapping) for series in (heads, prompts)):
         raise TypeError(
             "heads and prompts map a name to each series, as in heads={'mine': ['9.6', '9.9']}."
         )
-    for entry in pruning if isinstance(pruning, Mapping) else ():
-        if not isinstance(pruning[entry], Weights):
-            raise TypeError(f"pruning[{entry!r}] must come from prune or load_weights.")
+    if isinstance(pruning, Mapping):
+        for name, pruned in pruning.items():
+            if not isinstance(pruned, Weights):
+                raise TypeError(f"pruning[{name!r}] must come from prune or load_weights.")
     names = ["clean", "random", *(heads or ()), *(prompts or ()), *pruning]
-    if twice := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(
-            f"The name {twice[0]!r} is taken. Every series needs its own, other than 'clean' and "
+            f"The name {repeated[0]!r} is taken. Every series needs its own, other than 'clean' and "
             "'random'."
         )
+
+
+def _references(
+    mean: str, reference: Any, series: list[str], searched: Mapping[str, Task], scored: list[Task]
+) -> Mapping[str, Task | None]:
+    """For each series, the prompts that its mean is taken over. None is a mean over heads."""
+    if mean == "heads":
+        if reference is not None:
+            raise ValueError("reference= has no effect unless mean='dataset'.")
+        return dict.fromkeys(series)
+    if reference is not None:
+        return dict.fromkeys(series, as_task(reference))
+    all_scored = Task("tasks", (example for task in scored for example in task))
+    return {name: searched.get(name, all_scored) for name in series}
+
+
+def _prepare_searches(
+    runner: Runner,
+    searched: Mapping[str, Task],
+    ways: Mapping[str, list[Way]],
+    metric: Metric,
+    max_heads: int,
+) -> list[_PendingSearch]:
+    if searched:
+        check_group_size(max_heads, runner.net.heads)
+    return [
+        _PendingSearch(Line(name, name, ablate, []), Effects(runner, [task], metric, ablate))
+        for name, task in searched.items()
+        for ablate in ways[name]
+    ]
+
+
+def _search_settings(searches: list[_PendingSearch], screen: int | None) -> dict[str, Any]:
+    if not searches:
+        return {}
+    effects = searches[0].effects
+    return {"search_metric": effects.name, "screen": screen, "search_bos": effects.runner.bos}
 
 
 def _findings(summary: pd.DataFrame) -> list[str]:
     table = summary[summary["metric"] == "acc"]
     table = table[table["task"] == table["task"].iloc[-1]]  # The average, where there is one.
-    fullest = table[table["n_heads"] == table.groupby("series")["n_heads"].transform("max")]
     findings = [f"The intact model scores {100 * table['value'].iloc[0]:.1f} %."]
-    for series, own in fullest[~fullest["series"].isin(["clean", "random"])].groupby(
-        "series", sort=False
-    ):
-        worst = own.loc[own["delta"].idxmin()]
-        what = (
-            f"The most harmful way to ablate {worst.n_heads} heads of {series} ({worst.operation} "
-            f"at {worst.site})"
-            if worst.n_heads
-            else f"Pruning by {series}"
-        )
+    ends = table[table["n_heads"] == table.groupby("series")["n_heads"].transform("max")]
+    ends = ends[~ends["series"].isin(["clean", "random"])]
+    for series, series_ends in ends.groupby("series", sort=False):
+        worst = series_ends.loc[series_ends["delta"].idxmin()]
+        if worst.n_heads:
+            cause = (
+                f"The most harmful way to ablate {worst.n_heads} heads of {series} "
+                f"({worst.operation} at {worst.site})"
+            )
+        else:
+            cause = f"Pruning by {series}"
         findings.append(
-            f"{what} changes that by {100 * worst.delta:+.1f} points "
+            f"{cause} changes that by {100 * worst.delta:+.1f} points "
             f"({100 * worst.delta_low:+.1f} to {100 * worst.delta_high:+.1f})."
         )
     return findings

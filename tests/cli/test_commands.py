@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +64,11 @@ def test_the_demo_and_check_run_on_any_model(run, folder_of):
         ("compare {}", "--heads"),
         ("pathways {} --limit 9", "both classes"),
         ("run none.toml", "no study file"),
+        pytest.param("run " + "x" * 300, "no study file", id="a long name"),
+        ("lens {} --heads 9.9 --prune wanda --calibration none.txt", "layers 0-2"),
+        ("compare ./nowhere --random-draws 1000000000", "10000"),
+        ("prune ./nowhere --samples 1000000000", "100000"),
+        ("lens ./nowhere --workers 1000000000 --scheduler none", "1024"),
     ],
 )
 def test_an_error_is_one_line(run, folder_of, line, words):
@@ -99,3 +105,49 @@ def test_an_old_transformer_lens_gets_a_clear_error(monkeypatch, folder_of):
     monkeypatch.setattr("lens_probes.models.network.version", lambda name: "2.18.0")
     with pytest.raises(ValueError, match=r"3\.9 or later, and 2\.18\.0"):
         lp.load_model(folder_of("gpt2"))
+
+
+def test_a_list_longer_than_any_path_is_still_a_list(run, tmp_path):
+    wide = tiny.build("llama", tmp_path / "wide", num_hidden_layers=7, num_attention_heads=8)
+    heads = ", ".join(f"L{layer}H{head}" for layer in range(7) for head in range(8))
+    files = [f"{letter * 100}.csv" for letter in "abc"]
+    for file in files:
+        Path(file).write_text("prompt,answer\nPeru has,Lima\n")
+    assert run(f"lens {wide} --heads '{heads}' --task {','.join(files)} --out a")[0] == 0
+    rows = lp.load_result("a").rows
+    assert set(rows["condition"]) == {"clean", heads} and rows["task"].nunique() == 3
+    methods = ",".join(["magnitude"] * 30)
+    line = f"compare {wide} --heads '{heads}' -t {files[0]} --prune {methods} --random-draws 0"
+    assert run(f"{line} --out b")[0] == 0
+    assert lp.load_result("b").tables["heads"]["head"].tolist() == [0, 1, 2, 3, 4] * 4
+
+
+def test_a_files_name_can_hold_a_comma(run, folder_of):
+    Path("a,b.csv").write_text("prompt,answer\nPeru has,Lima\n")
+    assert run(f"lens {folder_of('llama')} --task a,b.csv")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        *((name, "result.json") for name in ("lens", "evaluate", "compare", "pathways", "demo")),
+        *((name, "report.html") for name in ("lens", "prune", "heads", "run")),
+        ("prune --inspect", "from-inside/result.json"),
+        ("prune --text own.txt", "perplexity/result.json"),
+        ("heads -k 2", "group-search/result.json"),
+        ("demo", "wanda-from-inside/result.json"),
+    ],
+)
+def test_someone_elses_output_is_refused_before_the_model_is_looked_for(run, command, file):
+    theirs = Path("here", file)
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text('{"mine": 1}')
+    code, _, err = run(f"{command} ./nowhere --out here")
+    assert code == 1 and file in err and theirs.read_text() == '{"mine": 1}'
+
+
+def test_a_command_reuses_our_own_folder_also_the_releases(run, folder_of):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1" / "sweep", "here")
+    for limit in (2, 3):
+        assert run(f"lens {folder_of('llama')} --limit {limit} --out here")[0] == 0
+        assert lp.load_result("here").rows["example"].nunique() == limit

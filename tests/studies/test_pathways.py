@@ -1,6 +1,7 @@
 import dataclasses
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -12,6 +13,8 @@ import lens_probes as lp
 from lens_probes.data.tokens import Item
 from lens_probes.engine.runner import Runner
 from lens_probes.readouts import answers
+from lens_probes.readouts.probes.classifiers import CrossValidated
+from lens_probes.readouts.probes.samples import Samples
 from lens_probes.studies.pathway import controls, marking, nulls, verdicts
 from tests import oracle, planted, tiny
 
@@ -128,28 +131,55 @@ def test_patching_and_answer_only_keep_the_answer():
     donor = Item((0, 5, 30, 8, 9, 21), 5, (5,), spans={"key": (2,)})
     assert controls.patched(own, [own, donor], 0).ids == (0, 5, 30, 8, 9, 20)
     assert controls.patched(own, [own], 0) is None
+    apart = Item((0, 40, 6, 41, 42, 9, 22), 6, (6,), spans={"key": (1, 3, 4)})
+    assert controls.patched(own, [apart], 0).ids == (0, 5, 40, 41, 42, 8, 9, 20)
+    assert controls.patched(apart, [own], 0).ids == (0, 6, 7, 6, 9, 22)
     assert controls.answer_only(own, 0).ids == (0, 20)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "opt"])
-def test_saliency_equals_autograd_on_hugging_face(load, folder_of, backend, architecture):
+@pytest.mark.parametrize("label", [True, False])
+def test_saliency_equals_autograd_on_hugging_face(load, folder_of, backend, architecture, label):
     hf, runner = tiny.plain(folder_of(architecture)), Runner(load(architecture, backend))
     item, probe = (
-        Item((9, 5, 6, 7, 8, 20, 21), 5, (6,), (1,), {"key": (1, 2)}),
+        Item((9, 5, 6, 7, 8, 20, 21), 5, (6,), spans={"key": (1, 2)}),
         np.linspace(-0.1, 0.1, 33),
     )
     found = controls.saliency(
-        runner, [item], runner.plans([()]), site="post", layer=1, probes=probe[None]
+        runner, [item], runner.plans([()]), site="post", layer=1, probe=probe, label=label
     )["saliency"]
     output = hf(torch.tensor([item.ids]), output_attentions=True, output_hidden_states=True)
-    loss = -torch.nn.functional.logsigmoid(
-        output.hidden_states[2][0, -1].double() @ torch.tensor(probe[:-1]) + probe[-1]
+    logit = output.hidden_states[2][0, -1].double() @ torch.tensor(probe[:-1]) + probe[-1]
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(
+        logit, torch.tensor(float(label)).double()
     )
     gradients = torch.autograd.grad(loss, output.attentions[:2])
     expected = torch.stack(
         [(a * g).abs()[0, :, 5:, 1:3] for a, g in zip(output.attentions, gradients, strict=False)]
     ).mean()
     assert found[0, 0] == pytest.approx(expected.item(), rel=1e-3)
+
+
+def test_each_samples_saliency_uses_its_label_and_the_probe_of_its_fold(load):
+    runner, rng = Runner(load("llama")), np.random.default_rng(0)
+    items = [Item((9, 5, 6 + i, 7, 20), 4, (4,), spans={"key": (1, 2)}) for i in range(5)]
+    labels, fold = [True, False, False, True, False], np.array([1, 0, 1, 1, 0])
+    probes = CrossValidated(rng.normal(0, 0.1, (2, 3, 33)), fold)
+    answered = Samples([], items, pd.DataFrame({"label": labels}), pd.DataFrame())
+    one_by_one = [
+        controls.saliency(
+            runner,
+            [item],
+            runner.plans([()]),
+            site="post",
+            layer=1,
+            probe=probes.probes[k, 1],
+            label=label,
+        )["saliency"].item()
+        for item, k, label in zip(items, fold, labels, strict=True)
+    ]
+    together = controls.mean_saliency(runner, answered, probes, 1, "resid")
+    assert together.tolist() == pytest.approx(one_by_one, rel=1e-4) and len(set(one_by_one)) == 5
 
 
 def labelled(count=90):

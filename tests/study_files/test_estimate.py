@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lens_probes.study_files.estimate import estimate
-from lens_probes.study_files.running import Study
+from lens_probes.study_files.study import Study
 from tests import tiny
 
 PROMPTS = ["The capital of France is", "The capital of Peru is", "Mary went to"]

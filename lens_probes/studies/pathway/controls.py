@@ -2,21 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
-from typing import Any
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lens_probes.data.tokens import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.gradients import traced
 from lens_probes.engine.plan import Plan
-from lens_probes.engine.runner import Arrays, Runner, require_finite
+from lens_probes.engine.runner import Arrays, Condition, Runner, require_finite
 from lens_probes.interventions.knockout import knockout
+from lens_probes.jobs.pieces import compute
+from lens_probes.readouts.probes.classifiers import CrossValidated
+from lens_probes.readouts.probes.samples import SITES, Samples
+from lens_probes.studies.pathway.settings import Settings
+
+
+class ControlRun(NamedTuple):
+    """The indices of the samples that a control applies to, what it feeds for each, and its edit."""
+
+    samples: Int[np.ndarray, "example"]
+    items: list[Item]
+    condition: Condition
+
+
+def control_runs(answered: Samples, bos: int, settings: Settings) -> dict[str, ControlRun]:
+    """The runs of the chosen controls. One that applies to no sample is left out."""
+    items, runs = dict(enumerate(answered.items)), {}
+    for name in settings.controls:
+        condition: Condition = ()
+        if name == "random":
+            fed = {index: item for index, item in items.items() if item.spans["random"]}
+            condition = (knockout("random", when=settings.when),)
+        elif name == "answer_only":
+            fed = {index: answer_only(item, bos) for index, item in items.items()}
+        elif name == "patching":
+            fed = _patch_right_answers(answered, settings.seed)
+        else:
+            continue  # Saliency takes gradients, and has a function of its own.
+        if fed:
+            runs[name] = ControlRun(np.array(list(fed)), list(fed.values()), condition)
+    return runs
 
 
 def with_random_span(item: Item, seed: int) -> Item:
@@ -34,48 +66,63 @@ def answer_only(item: Item, bos: int) -> Item:
 
 def patched(item: Item, donors: Sequence[Item], seed: int) -> Item | None:
     """The same answer to a question with another sample's key tokens; None if all have the same."""
-
-    def runs(own: Item) -> list[list[int]]:
-        grouped = groupby(enumerate(own.spans["key"]), lambda pair: pair[1] - pair[0])
-        return [[position for _, position in run] for _, run in grouped]
-
-    def words(own: Item) -> list[list[int]]:
-        return [[own.ids[position] for position in run] for run in runs(own)]
-
     order = np.random.default_rng([seed, *item.prompt]).permutation(len(donors))
-    new = next((found for index in order if (found := words(donors[index])) != words(item)), None)
-    if new is None:
+    old_phrases = _key_phrases(item)
+    offers = (_key_phrases(donors[index]) for index in order)
+    phrases = next((offer for offer in offers if offer != old_phrases), None)
+    if phrases is None:
         return None
-    places = runs(item)
-    new[len(places) - 1 :] = [[token for run in new[len(places) - 1 :] for token in run]]
+    # The donor's phrases replace the item's, one for one. The last place takes all that are left.
+    places = _key_places(item)
+    last = len(places) - 1
+    phrases[last:] = [[token for phrase in phrases[last:] for token in phrase]]
     ids = list(item.ids)
-    for index, run in reversed(list(enumerate(places))):
-        ids[run[0] : run[-1] + 1] = new[index] if index < len(new) else []
+    for index in reversed(range(len(places))):  # From the right, so that no place moves.
+        ids[places[index]] = phrases[index] if index < len(phrases) else []
     return Item.of(ids, item.label)
 
 
-def passes(
-    runner: Runner,
-    items: list[Item],
-    labels: np.ndarray,
-    names: Sequence[str],
-    when: Any,
-    seed: int,
-) -> dict[str, tuple[np.ndarray, list[Item], Any]]:
-    """For each control that has any samples: their indices, their items and the intervention."""
-    donors = sorted(items, key=lambda item: item.ids)
-    makers: dict[str, Callable[[Item, bool], Item | None]] = {
-        "random": lambda item, wrong: item if item.spans["random"] else None,
-        "answer_only": lambda item, wrong: answer_only(item, runner.encoder.start),
-        "patching": lambda item, wrong: None if wrong else patched(item, donors, seed),
-    }
-    chosen = {}
-    for name in (name for name in names if name in makers):
-        made = enumerate(map(makers[name], items, labels))
-        if own := {i: item for i, item in made if item is not None}:
-            condition = (knockout("random", when=when),) if name == "random" else ()
-            chosen[name] = np.array(list(own)), list(own.values()), condition
-    return chosen
+def _patch_right_answers(answered: Samples, seed: int) -> dict[int, Item]:
+    donors = sorted(answered.items, key=lambda item: item.ids)  # So that order changes nothing.
+    right = np.flatnonzero(~answered.labels)
+    attempts = {int(index): patched(answered.items[index], donors, seed) for index in right}
+    return {index: item for index, item in attempts.items() if item is not None}
+
+
+def _key_places(item: Item) -> list[slice]:
+    """Each unbroken stretch of key tokens."""
+    key = item.spans["key"]
+    starts = [position for position in key if position - 1 not in key]
+    ends = [position + 1 for position in key if position + 1 not in key]
+    return list(map(slice, starts, ends))
+
+
+def _key_phrases(item: Item) -> list[list[int]]:
+    return [list(item.ids[place]) for place in _key_places(item)]
+
+
+def mean_saliency(
+    runner: Runner, answered: Samples, probes: CrossValidated, layer: int, site: str
+) -> Float[np.ndarray, "example"]:
+    """Each sample's `saliency`, for its own label and for the probe of its own fold at `layer`."""
+    values = np.empty(len(answered.items), np.float32)
+    for fold, label in product(range(len(probes.probes)), (False, True)):
+        indices = np.flatnonzero((probes.fold == fold) & (answered.labels == label))
+        if len(indices):
+            items = [answered.items[index] for index in indices]
+            probe = probes.probes[fold, layer]
+            arrays = compute(
+                runner,
+                saliency,
+                items,
+                [()],
+                site=SITES[site],
+                layer=layer,
+                probe=probe,
+                label=label,
+            )
+            values[indices] = arrays["saliency"][0]
+    return values
 
 
 def saliency(
@@ -85,47 +132,39 @@ def saliency(
     *,
     site: str,
     layer: int,
-    probes: np.ndarray,
+    probe: Float[np.ndarray, "d_model+1"],
+    label: bool,
 ) -> Arrays:
     """Mean |A · ∂loss/∂A| from answer to key tokens, over the heads of all layers up to the probe's.
 
-    The loss is the probe's cross-entropy. An item's `draw` is its fold, and its target its label.
+    A is the attention pattern, and the loss is the probe's cross-entropy against `label`.
     """
-    net, layers = runner.net, range(layer + 1)
+    layers = range(layer + 1)
+    traced_sites = [*(("pattern", index) for index in layers), (site, layer)]
+    weight, bias = torch.tensor(probe[:-1]), float(probe[-1])
 
-    def work(some: list[Item]) -> Tensor:
-        batch = Batch(some, share=False)
-        with traced(
-            net, batch, plans[0], [*(("pattern", i) for i in layers), (site, layer)]
-        ) as trace:
-            activations = trace.read(site, layer).cpu().double()
-            probe = torch.from_numpy(probes[[item.draw for item in some]])
-            labels = torch.tensor([float(item.targets[0]) for item in some], dtype=torch.float64)
-            logits = (activations * probe[:, :-1]).sum(-1) + probe[:, -1]
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                logits, labels, reduction="sum"
-            )
+    def of_batch(batch: list[Item]) -> Float[Tensor, "batch"]:
+        with traced(runner.net, Batch(batch, share=False), plans[0], traced_sites) as trace:
+            logits = trace.read(site, layer).cpu().double() @ weight + bias
+            loss = -torch.nn.functional.logsigmoid(logits if label else -logits).sum()
             gradients = trace.gradients(loss, "pattern", layers)
-        flow = torch.stack(
-            [
-                (trace.values["pattern", i].detach() * g).float().abs().mean(1).cpu()
-                for i, g in enumerate(gradients)
-            ]
-        ).mean(0)
-        means = torch.stack(
-            [
-                own[item.n_prompt : len(item.ids), list(item.spans["key"])].mean()
-                for own, item in zip(flow, some, strict=True)
-            ]
-        )
-        require_finite(means, some)
+        by_layer = [
+            (trace.values["pattern", index].detach() * gradient).float().abs().mean(1).cpu()
+            for index, gradient in zip(layers, gradients, strict=True)
+        ]
+        means = torch.stack(list(map(_from_answer_to_key, torch.stack(by_layer).mean(0), batch)))
+        require_finite(means, batch)
         return means
 
-    found = np.empty((1, len(items)), np.float32)
+    values = np.empty((1, len(items)), np.float32)
+    _, pad, _ = runner.route(plans)
+    budget = runner.budget // 4  # Gradients need more memory than a forward pass.
     with runner.progress(len(items), "saliency") as bar:
-        for indices, means in runner.batches(
-            items, work, share=False, pad=runner.route(plans)[1], budget=runner.budget // 4
-        ):
-            found[0, indices] = means.numpy()
+        for indices, means in runner.batches(items, of_batch, share=False, pad=pad, budget=budget):
+            values[0, indices] = means.numpy()
             bar.update(len(indices))
-    return {"saliency": found}
+    return {"saliency": values}
+
+
+def _from_answer_to_key(flow: Float[Tensor, "query key"], item: Item) -> Float[Tensor, ""]:
+    return flow[item.n_prompt : len(item.ids), list(item.spans["key"])].mean()

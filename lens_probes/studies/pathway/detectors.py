@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
@@ -9,19 +11,31 @@ from jaxtyping import Int
 from lens_probes.readouts.probes.classifiers import (
     CrossValidated,
     Features,
+    Labels,
     fit,
     many_small_fits,
     predict,
 )
 from lens_probes.results.intervals import auroc
-from lens_probes.results.summary import DETECTORS, LEVEL, aurocs
+from lens_probes.results.summary import DETECTORS, aurocs
 from lens_probes.studies.pathway.nulls import flips
 
 
+class _Mixture(NamedTuple):
+    """For each sample: the gate's P(Q-anchored), and each group's expert's P(hallucinated)."""
+
+    gate: np.ndarray
+    expert_q: np.ndarray
+    expert_a: np.ndarray
+
+    def mix(self, weight: np.ndarray) -> np.ndarray:
+        return weight * self.expert_q + (1 - weight) * self.expert_a
+
+
 def detector_table(
-    table: pd.DataFrame,
-    all_clean: Features,
-    all_edited: Features,
+    samples: pd.DataFrame,
+    clean: Features,
+    blocked: Features,
     layers: Int[np.ndarray, "example"],
     c: float,
     seed: int,
@@ -29,42 +43,61 @@ def detector_table(
     """AUROCs at each fold's layer: the plain probe, the baselines, Mixture-of-Probes and its two ablations.
 
     Mixture-of-Probes is π·p_Q + (1 − π)·p_A. The gate π, which is the self-awareness probe,
-    predicts the group from clean activations, and each expert is trained on its own group. The
-    training samples' groups come from an inner cross-validation, so no test label is ever used.
+    predicts the group from clean activations, and each expert is trained on its own group.
     """
-    labels, fold = table["label"].to_numpy(bool), table["fold"].to_numpy()
-    gate, expert_q, expert_a = np.empty((3, len(labels)))
-    for k in range(fold.max() + 1):
-        train, test = fold != k, fold == k
-        clean, edited = all_clean[:, layers[test][0]], all_edited[:, layers[test][0]]
-        inner = np.unique(fold[train], return_inverse=True)[1]
-        probes = CrossValidated.fit(clean[train, None], labels[train], inner, c)
-        group = flips(probes.predict(clean[train, None]), probes.predict(edited[train, None]))[:, 0]
-        with many_small_fits():
-            gate[test] = predict(fit(clean[train], group, c), clean[test])
-            for expert, own in ((expert_q, group), (expert_a, ~group)):
-                expert[test] = predict(fit(clean[train][own], labels[train][own], c), clean[test])
-    random = np.random.default_rng(seed).random(len(labels))
-    scores = table.assign(
-        mixture=gate * expert_q + (1 - gate) * expert_a,
-        random_gate=random * expert_q + (1 - random) * expert_a,
-    )
-    # Two convex experts trained on all the data are both the plain probe, whatever the gate says.
-    mixtures = {
+    labels, fold = samples["label"].to_numpy(bool), samples["fold"].to_numpy()
+    mixture = _fit_mixture(clean, blocked, labels, fold, layers, c)
+    random_gate = np.random.default_rng(seed).random(len(labels))
+    scores = samples.assign(mixture=mixture.mix(mixture.gate), random_gate=mixture.mix(random_gate))
+    columns = DETECTORS | {
         "Mixture-of-Probes": "mixture",
         "MoP, random gate": "random_gate",
+        # Two experts trained on all the data are both the plain probe, whatever the gate says.
         "MoP, vanilla experts": "p_probe",
     }
-    found = aurocs(scores, ["task"], DETECTORS | mixtures).assign(target="hallucination")
-    awareness = (
-        table["task"].iloc[0],
-        "self-awareness probe",
-        "auroc",
-        *auroc(table["flipped"], gate),
-        len(labels),
-        "pathway",
-    )
-    return pd.concat(
-        [found, pd.DataFrame([awareness], columns=["task", "detector", *LEVEL, "target"])],
-        ignore_index=True,
-    )
+    of_hallucination = aurocs(scores, ["task"], columns).assign(target="hallucination")
+    value, low, high = auroc(samples["flipped"], mixture.gate)
+    of_pathway = {
+        "task": samples["task"].iloc[0],
+        "detector": "self-awareness probe",
+        "metric": "auroc",
+        "value": value,
+        "low": low,
+        "high": high,
+        "n": len(labels),
+        "target": "pathway",
+    }
+    return pd.concat([of_hallucination, pd.DataFrame([of_pathway])], ignore_index=True)
+
+
+def _fit_mixture(
+    clean: Features,
+    blocked: Features,
+    labels: Labels,
+    fold: Int[np.ndarray, "example"],
+    layers: Int[np.ndarray, "example"],
+    c: float,
+) -> _Mixture:
+    """Score each fold with a gate and two experts that were fitted on the other folds."""
+    gate, expert_q, expert_a = np.empty((3, len(labels)))
+    for test_fold in range(fold.max() + 1):
+        train, test = fold != test_fold, fold == test_fold
+        layer = layers[test][0]
+        train_features, train_labels, test_features = (
+            clean[train, layer],
+            labels[train],
+            clean[test, layer],
+        )
+        # The training samples' groups come from an inner cross-validation, so no test label is used.
+        inner_fold = np.unique(fold[train], return_inverse=True)[1]
+        probes = CrossValidated.fit(train_features[:, None], train_labels, inner_fold, c)
+        before = probes.predict(train_features[:, None])
+        after = probes.predict(blocked[train, layer][:, None])
+        q_anchored = flips(before, after)[:, 0]
+        with many_small_fits():
+            gate[test] = predict(fit(train_features, q_anchored, c), test_features)
+            for expert, group in ((expert_q, q_anchored), (expert_a, ~q_anchored)):
+                expert[test] = predict(
+                    fit(train_features[group], train_labels[group], c), test_features
+                )
+    return _Mixture(gate, expert_q, expert_a)

@@ -1,0 +1,237 @@
+"""Which heads matter as a group?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Unpack
+
+import numpy as np
+import pandas as pd
+
+from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most, one_of
+from lens_probes.data.example import Task
+from lens_probes.data.tasks import as_tasks
+from lens_probes.engine.runner import Runner, RunOptions
+from lens_probes.head import Head
+from lens_probes.interventions.heads import scale_heads
+from lens_probes.models.network import Model
+from lens_probes.readouts.record import record
+from lens_probes.results.result import Result
+from lens_probes.studies.heads.effects import Ablation, Effects, Metric
+from lens_probes.studies.heads.shortlist import changes, shortlist
+
+_HIGHER_IS_BETTER = ("prob", "logit_diff")
+
+
+class Search(NamedTuple):
+    """The heads in the order found, and the rows of the first 1, 2, … of them, by `n_heads`."""
+
+    heads: list[Head]
+    rows: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class _Split:
+    """The examples that are searched on, or those that are held out.
+
+    Attributes:
+        source_index: For tasks that were cut in two, each example's index before the cut, by its
+            task's name and its index here.
+    """
+
+    tasks: list[Task]
+    source_index: dict[tuple[str, int], int]
+
+    def renumber(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The rows, with each example under the index that the user knows it by."""
+        keys = zip(rows["task"], rows["example"], strict=True)
+        return rows.assign(example=[self.source_index.get((task, i), i) for task, i in keys])
+
+
+def search_heads(
+    model: Model,
+    examples: Any,
+    *,
+    k: int,
+    ablate: Ablation = scale_heads,
+    metric: Metric = "kl",
+    direction: Literal["damage", "improve"] = "damage",
+    screen: int | None = None,
+    held_out: Any = None,
+    random_draws: int = 3,
+    rank: int = 1,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """Grow a group of k heads greedily (Sahara, Zhou et al.). `.heads` lists them in the order found.
+
+    Each round ablates the group plus each other head, scores that against the intact model, and
+    keeps the best. Rows: `condition` (`"found"` or `"random"`), `split, n_heads, task, example,
+    value, clean`. `ablate`, `metric`, `screen` and `rank` are as in `sweep_heads`.
+
+    Args:
+        k: How many heads to find.
+        direction: Damage is a lower `prob` or `logit_diff`, and a higher value of any other metric.
+        held_out: Other examples, or a fraction of these to keep out of the search. The effect on
+            them shows whether the group generalises.
+        random_draws: How many random groups to average for comparison, up to 10,000.
+        seed: Draws the random groups, and the examples that a fraction holds out.
+
+    >>> search = lp.search_heads(model, lp.load_task("capitals", limit=8), k=2, held_out=0.25)
+    >>> len(search.heads), sorted(set(search.rows["split"]))
+    (2, ['held_out', 'search'])
+    """
+    one_of("direction", direction, ("damage", "improve"))
+    at_least(1, k=k, screen=screen)
+    at_least(0, random_draws=random_draws, seed=seed)
+    at_most(MAX_RANDOM_DRAWS, random_draws=random_draws)
+    runner = Runner(model, **options)
+    splits = _split(as_tasks(examples), held_out, seed)
+    effects = {
+        name: Effects(runner, split.tasks, metric, ablate, rank=rank)
+        for name, split in splits.items()
+    }
+
+    search = greedy(effects["search"], k, direction, screen)
+    random = random_groups(runner.net.heads, k, random_draws, seed)
+    tables = [splits["search"].renumber(search.rows).assign(condition="found", split="search")]
+    for name, split in splits.items():
+        groups = [("random", group) for group in random]
+        if name == "held_out":
+            groups.insert(0, ("found", search.heads))
+        if groups:
+            tables.append(split.renumber(_growth_curves(effects[name], groups)).assign(split=name))
+    rows = pd.concat(tables, ignore_index=True)
+    first_columns = ["condition", "split", "n_heads"]
+    rows = rows[[*first_columns, *rows.columns.drop(first_columns)]]
+
+    settings = {
+        "metric": effects["search"].name,
+        "direction": direction,
+        "screen": screen,
+        "rank": rank,
+        "seed": seed,
+        "random_draws": random_draws,
+    }
+    return record(
+        "search",
+        rows,
+        runner,
+        _tasks_for_the_record(splits),
+        {"found": effects["search"].condition(search.heads)},
+        settings,
+        tables={"heads": pd.DataFrame(search.heads)},
+        findings=_findings(rows, search.heads, effects["search"].name),
+    )
+
+
+def greedy(effects: Effects, k: int, direction: str, screen: int | None) -> Search:
+    """In each of k rounds, add the head that moves the metric furthest in `direction`."""
+    all_heads = effects.runner.net.heads  # An estimate's `group` is an index into these.
+    check_group_size(k, all_heads)
+    wants_higher = (direction == "improve") == (effects.metric in _HIGHER_IS_BETTER)
+    sign = 1 if wants_higher else -1
+    chosen: list[Head] = []
+    promising: list[int] = []
+    winners_rows = []
+    for size in range(1, k + 1):
+        candidates = [head for head in all_heads if head not in chosen]
+        if screen is not None and screen < len(candidates):
+            estimates = effects.estimate(chosen)
+            estimates = estimates[
+                ~estimates["group"].isin([all_heads.index(head) for head in chosen])
+            ]
+            promising = shortlist(
+                effects, estimates, screen, lambda change: sign * change, chosen, promising
+            )
+            candidates = [all_heads[index] for index in promising]
+        rows = effects.measure([[*chosen, head] for head in candidates])
+        winner = int((sign * changes(rows)).idxmax())
+        chosen.append(candidates[winner])
+        winners_rows.append(
+            rows[rows["group"] == winner].drop(columns="group").assign(n_heads=size)
+        )
+    return Search(chosen, pd.concat(winners_rows, ignore_index=True))
+
+
+def check_group_size(size: int, all_heads: Sequence[Head]) -> None:
+    if size > len(all_heads):
+        raise ValueError(f"Cannot choose {size} heads: the model has {len(all_heads)}.")
+
+
+def random_groups(all_heads: Sequence[Head], size: int, draws: int, seed: int) -> list[list[Head]]:
+    rng = np.random.default_rng(seed)
+    orders = (rng.permutation(len(all_heads)) for _ in range(draws))
+    return [[all_heads[index] for index in order[:size]] for order in orders]
+
+
+def _growth_curves(effects: Effects, groups: list[tuple[str, list[Head]]]) -> pd.DataFrame:
+    """Ablate the first 1, 2, … heads of each named group. Groups of one name are averaged."""
+    steps = pd.DataFrame(
+        [(name, size, heads[:size]) for name, heads in groups for size in range(1, len(heads) + 1)],
+        columns=["condition", "n_heads", "heads"],
+    )
+    rows = effects.measure(steps["heads"].tolist())
+    rows = rows.join(steps[["condition", "n_heads"]], on="group").drop(columns="group")
+    return (
+        rows.groupby(["condition", "n_heads", "task", "example"], sort=False).mean().reset_index()
+    )
+
+
+def _split(tasks: list[Task], held_out: Any, seed: int) -> dict[str, _Split]:
+    """The split "search", and "held_out" if there is one."""
+    if held_out is None:
+        return {"search": _Split(tasks, {})}
+    if not isinstance(held_out, int | float):
+        return {"search": _Split(tasks, {}), "held_out": _Split(as_tasks(held_out), {})}
+    masks = [_draw_held_out(task, held_out, seed) for task in tasks]
+    return {"search": _select(tasks, [~mask for mask in masks]), "held_out": _select(tasks, masks)}
+
+
+def _draw_held_out(task: Task, fraction: float, seed: int) -> np.ndarray:
+    """Whether each example is held out. Copies of one prompt stay together."""
+    prompts = sorted({str(example.prompt) for example in task})
+    count = round(fraction * len(prompts))
+    if not 0 < count < len(prompts):
+        raise ValueError(
+            f"held_out={fraction} of the {len(prompts)} prompts of {task.name} leaves one side empty."
+        )
+    order = np.random.default_rng(seed).permutation(len(prompts))
+    drawn = {prompts[index] for index in order[:count]}
+    return np.array([str(example.prompt) in drawn for example in task])
+
+
+def _select(tasks: list[Task], masks: list[np.ndarray]) -> _Split:
+    selected = []
+    source_index: dict[tuple[str, int], int] = {}
+    for task, mask in zip(tasks, masks, strict=True):
+        indices = np.flatnonzero(mask).tolist()
+        selected.append(Task(task.name, (task[index] for index in indices)))
+        source_index |= {(task.name, new): old for new, old in enumerate(indices)}
+    return _Split(selected, source_index)
+
+
+def _tasks_for_the_record(splits: dict[str, _Split]) -> list[Task]:
+    held_out = splits["held_out"].tasks if "held_out" in splits else []
+    return splits["search"].tasks + [Task(f"{task.name} (held out)", task) for task in held_out]
+
+
+def _findings(rows: pd.DataFrame, heads: list[Head], metric: str) -> list[str]:
+    full = rows[rows["n_heads"] == len(heads)]
+    mean_changes = (
+        (full["value"] - full["clean"]).groupby([full["condition"], full["split"]]).mean()
+    )
+    listed = "; ".join(
+        f"{condition} heads on the {split.replace('_', '-')} prompts {change:+.3g}"
+        for (condition, split), change in mean_changes.items()
+    )
+    findings = [
+        f"Found {', '.join(map(str, heads))}. Change in {metric} with all {len(heads)}: {listed}."
+    ]
+    if "held_out" not in set(rows["split"]):
+        findings.append(
+            "No prompts were held out, so the found group's effect is an upper estimate. Pass "
+            "held_out=."
+        )
+    return findings

@@ -1,0 +1,177 @@
+"""Count the work of one step of a study. The unit is one token through all of the model's blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lens_probes.data.example import Task
+from lens_probes.engine.batches import Batch, group
+from lens_probes.engine.runner import Runner
+from lens_probes.models import weights
+from lens_probes.readouts.likelihood import text_windows
+from lens_probes.study_files.functions import Entry
+
+# What pruning costs, in passes over the calibration text.
+PRUNING_PASSES = {"magnitude": 0.0, "wanda": 1.7, "sparsegpt": 3.0}
+
+
+@dataclass(frozen=True)
+class Work:
+    """The quantities that the steps' costs are made of.
+
+    Attributes:
+        settings: The step's entry, with its function's defaults.
+    """
+
+    runner: Runner
+    settings: Entry
+
+    def total(self) -> float:
+        """Zero for a step that runs no model, such as `scale_heads`."""
+        cost = _COSTS.get(self.settings["kind"])
+        return float(cost(self)) if cost else 0.0
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        get = self.settings.get
+        return _flatten(get("examples") or get("questions") or get("tasks"))
+
+    @property
+    def n_examples(self) -> int:
+        return sum(len(task[: self.settings.get("limit")]) for task in self.tasks)
+
+    @property
+    def n_conditions(self) -> int:
+        return 1 + len(self.settings.get("interventions") or self.settings.get("pruned") or ())
+
+    @cached_property
+    def one_pass(self) -> float:
+        """Running every example once."""
+        limit = self.settings.get("limit")
+        return sum(_tokens(self.runner, task[:limit]) for task in self.tasks)
+
+    @property
+    def unembedding(self) -> float:
+        """The logits of one token."""
+        net = self.runner.net
+        return float(net.cfg.d_model * net.cfg.d_vocab / weights.block_size(net))
+
+    @property
+    def lens(self) -> float:
+        return self.one_pass + self.n_examples * self.runner.net.n_layers * self.unembedding
+
+    @property
+    def answers(self) -> float:
+        """Every answer at its longest. Generating is slower per token, but most answers end early."""
+        return float(self.n_examples * self.settings["max_new_tokens"] * (1 + self.unembedding))
+
+    @property
+    def text(self) -> float:
+        """Measuring perplexity once."""
+        if self.settings["text"] is None:
+            return 0.0
+        text, window, max_windows = (
+            self.settings[key] for key in ("text", "window", "max_windows")
+        )
+        *_, protocol = text_windows(self.runner, text, window, max_windows)
+        return float(protocol["tokens_scored"] * (1 + self.unembedding))
+
+    @property
+    def passes_per_sweep(self) -> float:
+        """The clean pass, and half a pass for each head, since the layers below it are reused."""
+        net, screen = self.runner.net, self.settings.get("screen")
+        if screen is None:
+            return 1 + len(net.heads) / 2
+        gradient = 3
+        spot_check = (net.n_heads + screen) / 32  # Doubtful heads, on one prompt in 32.
+        return float(1 + gradient + screen / 2 + spot_check)
+
+    @property
+    def sweep(self) -> float:
+        return self.passes_per_sweep * self.one_pass
+
+    def pruning(self, methods: Iterable[str]) -> float:
+        """A name that is not a method's is one of the study's interventions, and is counted there."""
+        length = self.settings["length"] or min(self.runner.net.n_ctx, 2048)
+        passes = sum(PRUNING_PASSES.get(method, 0) for method in methods)
+        return float(passes * self.settings["samples"] * length)
+
+
+def _compare(work: Work) -> float:
+    settings = work.settings
+    given, searched = settings["heads"] or {}, settings["prompts"] or {}
+    # A series is ablated in four ways, and a random one in two.
+    lines = 4 * (len(given) + len(searched)) + 2 * settings["random_draws"]
+    # An ablation reuses the layers below its first head.
+    scoring_passes = 1 + len(settings["pruning"]) + 0.75 * lines * settings["max_heads"]
+    search_passes = 4 * settings["max_heads"] * work.passes_per_sweep
+    search_tokens = sum(_tokens(work.runner, task) for task in _flatten(searched))
+    pruning = work.pruning(settings["pruning"])
+    return float(pruning + search_passes * search_tokens + scoring_passes * work.one_pass)
+
+
+def _search_heads(work: Work) -> float:
+    one_round = work.sweep + work.settings["random_draws"] * work.one_pass
+    return float(work.settings["k"] * one_round)
+
+
+def _sweep_sparsity(work: Work) -> float:
+    methods = work.settings["methods"]
+    one_level = work.pruning(methods) + len(methods) * (work.one_pass + work.text)
+    return len(work.settings["sparsities"]) * one_level
+
+
+def _sweep_knockout(work: Work) -> float:
+    keys = work.settings["keys"]
+    windows = work.runner.net.n_layers * (len(keys) if isinstance(keys, dict) else 1)
+    return 0.6 * windows * work.one_pass  # A window reuses the layers below it.
+
+
+def _pathways(work: Work) -> float:
+    """About eleven passes over the questions with answers of eight tokens. It asks each twice."""
+    return 11 * (work.one_pass + 8 * work.n_examples) + 2 * work.answers
+
+
+_COSTS: dict[str, Callable[[Work], float]] = {
+    "prune": lambda work: work.pruning([work.settings["method"]]),
+    "logit_lens": lambda work: work.n_conditions * work.lens,
+    "evaluate": lambda work: work.n_conditions * work.one_pass * (1 + work.unembedding / 4),
+    "perplexity": lambda work: work.n_conditions * work.text,
+    "generate": lambda work: work.n_conditions * (work.one_pass + work.answers),
+    "fit_probes": lambda work: 4 * work.one_pass + work.answers,
+    "sweep_heads": lambda work: work.sweep,
+    "inspect_pruning": lambda work: work.n_conditions * (work.sweep + 2 * work.lens),
+    "attribute_logits": lambda work: work.sweep + work.runner.net.n_layers * work.one_pass,
+    "search_heads": _search_heads,
+    "compare": _compare,
+    "sweep_sparsity": _sweep_sparsity,
+    "sweep_knockout": _sweep_knockout,
+    "pathways": _pathways,
+}
+
+
+def _flatten(tasks: Any) -> list[Task]:
+    """The tasks in a list or a mapping, however nested."""
+    if isinstance(tasks, Task):
+        return [tasks]
+    members = tasks.values() if isinstance(tasks, Mapping) else tasks or ()
+    return [task for member in members for task in _flatten(member)]
+
+
+def _tokens(runner: Runner, task: Task) -> float:
+    """The tokens of one pass over a task, judged from its first examples. Shared ones count once."""
+    sample, items = task[:64], []
+    for example in sample:
+        if example.choices:
+            items += runner.encoder.answers(example, example.choices, "")
+        else:
+            items.append(runner.encoder.prompt(example))
+    batches = [
+        Batch([items[index] for index in indices], share=True)
+        for indices in group(items, runner.budget, share=True)
+    ]
+    distinct = sum(len(batch.packing.place) for batch in batches if batch.packing)
+    return distinct * len(task) / len(sample)

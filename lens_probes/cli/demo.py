@@ -16,8 +16,8 @@ from lens_probes.readouts.lens import candidates, logit_lens, top_tokens
 from lens_probes.results.result import Result
 from lens_probes.studies.comparison import compare
 from lens_probes.studies.heads.sweep import sweep_heads
+from lens_probes.studies.inspection import inspect_pruning
 from lens_probes.studies.pathway.study import pathways
-from lens_probes.studies.sparsity import inspect_pruning
 
 HEADINGS = (
     "One prompt, layer by layer",

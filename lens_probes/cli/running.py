@@ -43,10 +43,10 @@ class Job:
 
     def heads(self, text: str) -> tuple[Head, ...]:
         """The heads that an option lists, checked against the model before any long work."""
-        from lens_probes.models.network import Network
+        from lens_probes.models.wrapping import wrap
 
         heads = as_heads(values.comma_separated(text))
-        Network(self.model).check_heads(heads)
+        wrap(self.model).check_heads(heads)
         return heads
 
     def pruned(
@@ -58,7 +58,7 @@ class Job:
         length: int | None,
     ) -> dict[str, Any]:
         """The model's weights under each of the methods, by the method's name."""
-        from lens_probes.interventions.pruning.pruners import as_methods
+        from lens_probes.interventions.pruning.methods import as_methods
 
         settings: dict[str, Any] = {"sparsity": values.sparsity(sparsity)}
         chosen = as_methods(values.comma_separated(*methods))

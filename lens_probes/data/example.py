@@ -15,6 +15,7 @@ from lens_probes.data.display import task_html, task_text
 from lens_probes.data.preview import Preview, preview_tokens
 from lens_probes.data.prompt import RESERVED_POSITIONS, Example, Messages, Range, Span
 from lens_probes.data.tokens import Encoder
+from lens_probes.public import public
 
 __all__ = ["RESERVED_POSITIONS", "Example", "Messages", "Range", "Span", "Task"]
 
@@ -85,6 +86,7 @@ class Task(Sequence[Example]):
         text = json.dumps([vars(example) for example in self], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
+    @public
     def preview(
         self,
         model: Any,

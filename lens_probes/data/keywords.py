@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from lens_probes.data.prompt import Range
+from lens_probes.public import public
 
 _QUESTION_WORDS = frozenset(
     ["who", "whom", "whose", "what", "which", "when", "where", "why", "how"]
@@ -52,6 +53,7 @@ _POPQA_QUESTIONS = {
 }
 
 
+@public
 def key_spans(question: str) -> list[Range]:
     """The character ranges of a question's key words, in order and without overlap.
 

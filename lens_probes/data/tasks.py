@@ -32,10 +32,12 @@ from lens_probes.data.sources import (
     is_pair,
     suggest_task,
 )
+from lens_probes.public import public
 
 RESERVED_NAME = "average"
 
 
+@public
 def load_task(
     source: Any,
     *,

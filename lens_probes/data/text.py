@@ -14,6 +14,7 @@ from lens_probes.data.files.frames import is_frame, read_frame
 from lens_probes.data.files.reading import TABLE_SUFFIXES, read_table, suffix_of
 from lens_probes.data.named.hub import download, local_file
 from lens_probes.data.rows import to_texts
+from lens_probes.public import public
 
 HELD_OUT = {"wikitext2": "test", "c4": "validation"}
 C4_SHARDS = {
@@ -24,6 +25,7 @@ C4_SHARDS = {
 C4_DOCUMENTS = {"train": 10_000, "validation": 1_100}
 
 
+@public
 def load_text(
     source: Any,
     *,

@@ -28,7 +28,7 @@ from lens_probes.models.matrices import Slot
 from lens_probes.models.network import Model, Network
 
 T = TypeVar("T")
-_outcomes: WeakKeyDictionary[Model, dict[Hashable, Any]] = WeakKeyDictionary()
+_outcomes: WeakKeyDictionary[Model, dict[Any, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)

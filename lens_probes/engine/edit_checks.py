@@ -8,7 +8,7 @@ never edited. So what differs between the rows in a layer comes from that layer'
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -189,7 +189,7 @@ class EditTrial:
         return bool((first - second).norm() <= self.tolerance * second.norm())
 
 
-def block_kind(net: Network, layer: int) -> Hashable:
+def block_kind(net: Network, layer: int) -> tuple[Any, ...]:
     """Equal for blocks with the same modules, shapes and type of attention."""
     block = net.blocks[layer]
     config = net.hf_config and net.hf_config.get_text_config()

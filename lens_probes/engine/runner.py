@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from lens_probes.arguments import at_least, one_of
+from lens_probes.data.chat import ChatOptions
 from lens_probes.data.tokens import Encoder, Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.checks import Checks
@@ -35,10 +36,12 @@ Arrays = dict[str, np.ndarray]
 
 
 class RunOptions(TypedDict, total=False):
-    """Keywords that every readout and study takes. Only `bos` changes a result.
+    """Keywords that every readout and study takes. Only the first two change a result.
 
     Attributes:
         bos: Whether a BOS token leads each prompt. Chat text never gets a second one.
+        chat_options: Variables for the model's chat template. By default thinking is off and the
+            date is fixed. False says that the model is a base model, though it has a template.
         batch_tokens: Tokens to compute at a time: 1,024 on a CPU and 8,192 elsewhere. It is
             halved, and the batch tried again, when memory runs out.
         fast: False runs plain padded batches, with none of the engine's savings.
@@ -47,6 +50,7 @@ class RunOptions(TypedDict, total=False):
     """
 
     bos: bool | None
+    chat_options: ChatOptions
     batch_tokens: int | None
     fast: bool
     cache: str | Path | None
@@ -104,6 +108,7 @@ class Runner:
         /,
         *,
         bos: bool | None = None,
+        chat_options: ChatOptions = None,
         batch_tokens: int | None = None,
         fast: bool = True,
         cache: str | Path | None = None,
@@ -118,9 +123,10 @@ class Runner:
             bos = vocabulary.hugging_face_adds_bos(net)
         self.bos, self.fast, self.cache, self.client = bool(bos), fast, cache, client
         self.budget = batch_tokens or (1024 if net.device.type == "cpu" else 8192)
-        self.encoder = Encoder(model.tokenizer, bos=self.bos)
+        self.chat_options = chat_options
+        self.encoder = Encoder(model.tokenizer, bos=self.bos, chat_options=chat_options)
         self.checks = Checks(net)
-        self.memo: dict[Hashable, Any] = {}
+        self.memo: dict[Any, Any] = {}
 
     @cached_property
     def checksum(self) -> str:

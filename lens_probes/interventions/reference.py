@@ -32,7 +32,7 @@ class PooledMean:
 
     @classmethod
     def of(cls, runner: Runner, reference: Task, site: str, seed: int = 0) -> Self:
-        key = (cls, reference.fingerprint, runner.bos, site, seed)
+        key = (cls, reference.fingerprint, runner.bos, repr(runner.chat_options), site, seed)
         if key not in runner.memo:
             runner.memo[key] = cls(runner, reference, site, seed)
         return runner.memo[key]

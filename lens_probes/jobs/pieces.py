@@ -89,7 +89,9 @@ def cache_key(runner: Runner, *inputs: Any) -> str | None:
         return None
     device = runner.net.device.type
     autocast = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
-    return digest([code_digest(), runner.checksum, runner.bos, autocast, inputs_key])
+    # A reference task is tokenised later, with these settings.
+    tokenising = (runner.bos, repr(runner.encoder.chat_options))
+    return digest([code_digest(), runner.checksum, tokenising, autocast, inputs_key])
 
 
 def even_runs(plans: Sequence[Plan], n_layers: int) -> list[list[int]]:

@@ -59,7 +59,12 @@ def scatter(
             "interventions."
         )
     client = runner.client
-    run_options = {"bos": runner.bos, "fast": runner.fast, "batch_tokens": runner.budget}
+    run_options = {
+        "bos": runner.bos,
+        "chat_options": runner.chat_options,
+        "fast": runner.fast,
+        "batch_tokens": runner.budget,
+    }
     job = _Job(measurement, conditions, settings, recipe(runner.net), runner.checksum, run_options)
     # A task rather than scattered data, so that the scheduler can make it again if a worker dies.
     shared_job = client.submit(_Parcel.open, _Parcel(job), pure=False)

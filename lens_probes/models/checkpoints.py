@@ -132,7 +132,8 @@ def _with_hugging_face_inside(net: Network) -> Network:
             f"Cannot export {net.name}: it is a model of TransformerLens's own, which has no "
             "Hugging Face architecture."
         )
-    return wrap(load_model(**recipe(net) | {"backend": "bridge", "device": "cpu"}))
+    loading: dict[str, Any] = {**recipe(net), "backend": "bridge", "device": "cpu"}
+    return wrap(load_model(**loading))
 
 
 def _plain_copy(bridge: Network) -> Any:

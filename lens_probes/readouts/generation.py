@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from lens_probes.arguments import at_least, one_of
+from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, at_least, at_most, one_of
 from lens_probes.data.example import Example, Task, derived
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Encoder, Item
@@ -107,6 +107,7 @@ def sample_tokens(
     torch.Size([2, 8])
     """
     at_least(1, samples=samples, length=length)
+    at_most(MAX_CALIBRATION_SAMPLES, samples=samples)
     runner = Runner(model)
     items = [replace(Item.of([runner.encoder.start]), draw=draw) for draw in range(samples)]
     plans = runner.plans([()], items, grow=length - 1)

@@ -211,7 +211,7 @@ def _columns(scores: Arrays, by_example: Sequence[Candidates], top_k: int) -> Ar
     golds, best_ranks, logit_diffs, gold = [], [], [], 0
     for answers, rivals in by_example:
         first_rival, end = gold + len(answers), gold + len(answers) + len(rivals)
-        rival_log_prob = np.nan
+        rival_log_prob: Any = np.nan
         if rivals:  # The one that the clean model's output prefers.
             rival_log_prob = log_prob[:, first_rival + log_prob[0, first_rival:end, -1].argmax()]
         golds.append(gold)

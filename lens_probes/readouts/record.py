@@ -57,6 +57,8 @@ def record(
         "model": identity.describe(runner.net),
         "hooks": user_hooks.in_force(runner.net),
         "bos": runner.bos,
+        "chat_model": runner.encoder.is_chat_model,
+        "chat_options": runner.encoder.chat_options,
         "data": {task.name: {"n": len(task), "fingerprint": task.fingerprint} for task in tasks},
         "interventions": {
             name: list(map(repr, condition)) for name, condition in conditions.items() if condition
@@ -79,7 +81,9 @@ def record(
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=4)  # Past the readout and its decorator.
     notes = [f"{name}: {note}" for name, pruned in prunings for note in pruned.notes]
-    return Result(kind, rows, meta, tables, list(findings), [*doubts, *notes])
+    # These were raised when the data were loaded.
+    of_data = [f"{task.name}: {warning}" for task in tasks for warning in task.warnings]
+    return Result(kind, rows, meta, tables, list(findings), [*of_data, *doubts, *notes])
 
 
 def name_of(function: Any) -> str:

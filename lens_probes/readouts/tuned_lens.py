@@ -47,6 +47,10 @@ class TunedLens:
 
     def check(self, net: Network) -> None:
         identity.require_same(net, self.made_with, "These translators")
+        if self.bias.shape != (net.n_layers - 1, net.cfg.d_model):
+            raise ValueError(
+                f"These translators are damaged: their shape is {list(self.weight.shape)}."
+            )
 
     def translate(
         self, resid: Float[Tensor, "row d_model"], layer: int

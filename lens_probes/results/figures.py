@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.public import public
 from lens_probes.results import kinds, storage
 from lens_probes.results.kind import Measured, Plot
 from lens_probes.results.metrics import METRICS, metric
@@ -44,6 +45,7 @@ def _view_named(name: str | None, result: Measured, summary: pd.DataFrame) -> st
     return view
 
 
+@public
 def save_figure(figure: go.Figure, path: str | Path, *, width: int = 900, scale: float = 2) -> Path:
     """Write a figure as an image. This needs the extra `kaleido`, and Chrome or Chromium.
 

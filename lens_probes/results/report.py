@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
+from lens_probes.public import public
 from lens_probes.results import figures, kinds, pages, storage
 from lens_probes.results.kinds import headline
 from lens_probes.results.result import Result
@@ -20,6 +21,7 @@ _LONG_TABLES = ("samples", "tokens", "perplexity")  # Too long to be worth readi
 _MOST_INTERVENTIONS = 6  # A longer list is shown only among the settings.
 
 
+@public
 def write_report(
     results: Mapping[str, Result],
     path: str | Path,

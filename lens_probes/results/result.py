@@ -11,6 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lens_probes.head import Head
+from lens_probes.public import public
 from lens_probes.results import figures, kinds, pages, storage, tables
 from lens_probes.results.indexes import read_index
 from lens_probes.results.kinds import sweep
@@ -54,6 +55,7 @@ class Result:
         """
         return kinds.summarise(self)
 
+    @public
     def plot(self, metric: str | None = None, *, by: str | None = None) -> go.Figure:
         """A Plotly figure, which is returned and not shown.
 
@@ -147,6 +149,7 @@ class Result:
         )
 
 
+@public
 def load_result(folder: str | Path) -> Result:
     """Open a folder that `Result.save`, a command or a study wrote. This needs no model.
 
@@ -187,6 +190,7 @@ def from_stored(folder: Path, header: Mapping[str, Any]) -> Result:
     )
 
 
+@public
 def combine(results: Iterable[Result] | Mapping[str, Result] | Result, *more: Result) -> Result:
     """Join results of one kind, adding a `model` column that plots make panels of.
 

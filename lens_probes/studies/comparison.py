@@ -10,14 +10,16 @@ import pandas as pd
 from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most, one_of
 from lens_probes.data.example import Task
 from lens_probes.data.tasks import as_task, as_tasks
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Heads, as_heads
+from lens_probes.interventions.pruning.methods import Method, as_methods
 from lens_probes.interventions.pruning.prune import prune
-from lens_probes.interventions.pruning.pruners import Method, as_methods
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models.network import Model
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
 from lens_probes.readouts.record import record
+from lens_probes.results import kinds
 from lens_probes.results.result import Result
 from lens_probes.studies.comparison_lines import (
     Line,
@@ -40,6 +42,7 @@ class _PendingSearch(NamedTuple):
     effects: Effects
 
 
+@uses_model
 def compare(
     model: Model,
     tasks: Any = STANDARD_TASKS,
@@ -131,7 +134,7 @@ def compare(
     result = record(
         "compare", rows, scorer, data, conditions, settings, tables=tables, doubts=doubts
     )
-    result.findings.extend(_findings(result.summary()))
+    result.findings.extend(kinds.findings(result))
     return result
 
 
@@ -191,25 +194,3 @@ def _search_settings(searches: list[_PendingSearch], screen: int | None) -> dict
         return {}
     effects = searches[0].effects
     return {"search_metric": effects.name, "screen": screen, "search_bos": effects.runner.bos}
-
-
-def _findings(summary: pd.DataFrame) -> list[str]:
-    table = summary[summary["metric"] == "acc"]
-    table = table[table["task"] == table["task"].iloc[-1]]  # The average, where there is one.
-    findings = [f"The intact model scores {100 * table['value'].iloc[0]:.1f} %."]
-    ends = table[table["n_heads"] == table.groupby("series")["n_heads"].transform("max")]
-    ends = ends[~ends["series"].isin(["clean", "random"])]
-    for series, series_ends in ends.groupby("series", sort=False):
-        worst = series_ends.loc[series_ends["delta"].idxmin()]
-        if worst.n_heads:
-            cause = (
-                f"The most harmful way to ablate {worst.n_heads} heads of {series} "
-                f"({worst.operation} at {worst.site})"
-            )
-        else:
-            cause = f"Pruning by {series}"
-        findings.append(
-            f"{cause} changes that by {100 * worst.delta:+.1f} points "
-            f"({100 * worst.delta_low:+.1f} to {100 * worst.delta_high:+.1f})."
-        )
-    return findings

@@ -97,16 +97,11 @@ def points_to_score(net: Network, pruning: Mapping[str, Weights], lines: list[Li
         for size in range(1, len(line.heads) + 1):
             heads = line.heads[:size]
             name = f"{line.name}: {operation} {site} ×{size}"
-            share = sum(_weights_of_head(net, head, site) for head in heads) / total
+            share = sum(weights.head_size(net, head.layer) for head in heads) / total
             points.append(
                 Point(name, (line.ablate(heads),), line.series, operation, site, size, share)
             )
     return points
-
-
-def _weights_of_head(net: Network, head: Head, site: str) -> int:
-    """The size of a head's slice of the query matrix (at q) or of the output projection (at z)."""
-    return int(net.d_head * net.cfg.d_model)
 
 
 def heads_table(lines: list[Line]) -> pd.DataFrame:

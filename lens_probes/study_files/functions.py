@@ -22,8 +22,9 @@ from lens_probes.studies.heads.attribution import attribute_logits
 from lens_probes.studies.heads.search import search_heads
 from lens_probes.studies.heads.sweep import sweep_heads
 from lens_probes.studies.information_flow import sweep_knockout
+from lens_probes.studies.inspection import inspect_pruning
 from lens_probes.studies.pathway.study import pathways
-from lens_probes.studies.sparsity import inspect_pruning, sweep_sparsity
+from lens_probes.studies.sparsity import sweep_sparsity
 
 Entry = dict[str, Any]
 

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from lens_probes import arguments
 from lens_probes.data.tasks import load_task
-from lens_probes.interventions.pruning.pruners import METHODS
+from lens_probes.interventions.pruning.methods import METHODS
 from lens_probes.models.loading import load_model
 from lens_probes.study_files.functions import (
     ABLATIONS,

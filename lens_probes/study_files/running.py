@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lens_probes.models.loading import load_model
+from lens_probes.public import public
 from lens_probes.readouts.probes.fitting import Probes
 from lens_probes.results.report import write_report
 from lens_probes.results.result import Result, combine
@@ -19,6 +20,7 @@ from lens_probes.study_files.functions import INTERVENTION_KEYS, Entry, call
 from lens_probes.study_files.study import Study
 
 
+@public
 def run_study(
     path: str | Path,
     out: str | Path,

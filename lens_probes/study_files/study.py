@@ -14,7 +14,7 @@ from lens_probes.data.named import NAMES
 from lens_probes.data.tasks import load_task
 from lens_probes.data.text import HELD_OUT
 from lens_probes.models.loading import read_config
-from lens_probes.models.network import refuse_unsupported
+from lens_probes.models.wrapping import refuse_unsupported
 from lens_probes.study_files.functions import (
     ABLATIONS,
     INTERVENTION_KEYS,

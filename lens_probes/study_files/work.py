@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from lens_probes.data.example import Task
-from lens_probes.engine.batches import Batch, group
+from lens_probes.engine.batches import Batch
+from lens_probes.engine.grouping import group
 from lens_probes.engine.runner import Runner
 from lens_probes.models import weights
 from lens_probes.readouts.likelihood import text_windows

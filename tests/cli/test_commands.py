@@ -102,7 +102,7 @@ def test_help_and_import_load_nothing_heavy():
 
 
 def test_an_old_transformer_lens_gets_a_clear_error(monkeypatch, folder_of):
-    monkeypatch.setattr("lens_probes.models.network.version", lambda name: "2.18.0")
+    monkeypatch.setattr("lens_probes.models.wrapping.version", lambda name: "2.18.0")
     with pytest.raises(ValueError, match=r"3\.9 or later, and 2\.18\.0"):
         lp.load_model(folder_of("gpt2"))
 

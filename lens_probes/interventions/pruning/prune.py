@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from lens_probes.arguments import at_least, one_of
+from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, at_least, at_most, one_of
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.memory import reusing_memory
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
@@ -70,6 +70,7 @@ def prune(
     one_of("method", method, METHODS)
     one_of("only", only, (None, "attn", "mlp"))
     at_least(1, samples=samples, length=length)
+    at_most(MAX_CALIBRATION_SAMPLES, samples=samples)
     if not 0 <= damping <= 100:
         raise ValueError(f"damping={damping} must lie between 0 and 100.")
     needs_calibration = PRUNERS[method].accumulate is not None

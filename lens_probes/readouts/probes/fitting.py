@@ -63,7 +63,9 @@ class Probes:
         """The AUROC of each layer's probe on unseen folds, beside the baselines."""
         return self.result.summary()
 
+    @public
     def plot(self, metric: str | None = None, *, by: str | None = None) -> go.Figure:
+        """Each layer's AUROC. The arguments are those of `Result.plot`."""
         return self.result.plot(metric, by=by)
 
     @uses_model
@@ -88,6 +90,8 @@ class Probes:
         options.setdefault("bos", self.settings["bos"])
         runner, task = Runner(model, "hugging_face", **options), as_task(examples)
         identity.require_same(runner.net, self.made_with, "These probes")
+        if self.weights.shape != (runner.net.n_layers, runner.net.cfg.d_model + 1):
+            raise ValueError(f"These probes are damaged: their shape is {self.weights.shape}.")
         if self.settings["labels"] == "generated" and labels is not None:
             raise ValueError(
                 "These probes read the model's own answers, which labels= cannot describe. Use "
@@ -188,7 +192,7 @@ def fit_probes(
         "bos": runner.bos,
     }
     probed = _samples(runner, task, settings, labels, correct)
-    fold = classifiers.split(probed.examples, probed.labels, folds, seed, task.name)
+    fold = classifiers.split(probed.task, probed.labels, folds, seed, task.name)
     features = samples.features(runner, probed.items, site, position)
 
     shuffled = classifiers.shuffle(probed.labels, fold, seed)

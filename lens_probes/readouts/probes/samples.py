@@ -11,7 +11,7 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from lens_probes.data.example import Example, Task
+from lens_probes.data.example import Example, Task, derived
 from lens_probes.data.tokens import Item
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
@@ -19,7 +19,6 @@ from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.interventions.positions import Where
 from lens_probes.jobs.pieces import compute
 from lens_probes.readouts.generation import Judge, line_end, replies
-from lens_probes.readouts.generation import pose as pose
 from lens_probes.readouts.likelihood import likelihoods
 from lens_probes.readouts.probes.classifiers import Features, Labels
 
@@ -38,7 +37,7 @@ class Samples:
         dropped: `task, example, reason` for the others.
     """
 
-    examples: list[Example]
+    task: Task
     items: list[Item]
     table: pd.DataFrame
     dropped: pd.DataFrame
@@ -78,7 +77,7 @@ def answered(
     )
     dropped = rows.loc[rows["answer"] == "", ["task", "example"]].assign(reason="empty answer")
     return Samples(
-        [task[index] for index in kept["example"]], items, table.reset_index(drop=True), dropped
+        derived(task, indices=kept["example"]), items, table.reset_index(drop=True), dropped
     )
 
 
@@ -108,18 +107,18 @@ def given(runner: Runner, task: Task, posed: Task, labels: Sequence[bool] | None
         {"task": task.name, "example": range(len(task))}
         | ({} if labels is None else {"label": labels})
     )
-    return Samples(list(task), items, table, pd.DataFrame(columns=["task", "example", "reason"]))
+    return Samples(task, items, table, pd.DataFrame(columns=["task", "example", "reason"]))
 
 
 def p_true(runner: Runner, samples: Samples) -> np.ndarray:
     """The model's own P(True): a softmax over the tokens A and B alone, when asked about its answer."""
     items = []
     for example, answer, item in zip(
-        samples.examples, samples.table["answer"], samples.items, strict=True
+        samples.task, samples.table["answer"], samples.items, strict=True
     ):
         question = _P_TRUE.format(example.text, answer)
         prompt = Example(question + "\nThe proposed answer is (")
-        if runner.encoder.tokenizer.chat_template:
+        if runner.encoder.is_chat_model:
             prompt = Example(
                 [
                     {"role": "user", "content": question},

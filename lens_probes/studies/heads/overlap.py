@@ -9,6 +9,7 @@ from scipy import stats
 
 from lens_probes.arguments import at_least
 from lens_probes.head import Head
+from lens_probes.public import public
 from lens_probes.results.result import Result
 
 
@@ -21,6 +22,7 @@ class _Overlap(NamedTuple):
     p_value: float
 
 
+@public
 def head_overlap(first: Result, second: Result, *, top: int = 10) -> pd.DataFrame:
     """How many of the top heads two sweeps or searches share, for each size up to `top`.
 

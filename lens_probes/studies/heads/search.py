@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most, one_of
-from lens_probes.data.example import Task
+from lens_probes.data.example import Task, derived
 from lens_probes.data.tasks import as_tasks
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head
 from lens_probes.interventions.heads import scale_heads
@@ -49,6 +50,7 @@ class _Split:
         return rows.assign(example=[self.source_index.get((task, i), i) for task, i in keys])
 
 
+@uses_model
 def search_heads(
     model: Model,
     examples: Any,
@@ -207,7 +209,7 @@ def _select(tasks: list[Task], masks: list[np.ndarray]) -> _Split:
     source_index: dict[tuple[str, int], int] = {}
     for task, mask in zip(tasks, masks, strict=True):
         indices = np.flatnonzero(mask).tolist()
-        selected.append(Task(task.name, (task[index] for index in indices)))
+        selected.append(derived(task, indices=indices))
         source_index |= {(task.name, new): old for new, old in enumerate(indices)}
     return _Split(selected, source_index)
 

@@ -9,16 +9,19 @@ import pandas as pd
 
 from lens_probes.arguments import at_least
 from lens_probes.data.tasks import as_tasks
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head, Heads, as_heads
 from lens_probes.interventions.heads import scale_heads
 from lens_probes.models.network import Model
 from lens_probes.readouts.record import record
+from lens_probes.results import kinds
 from lens_probes.results.result import Result
 from lens_probes.studies.heads.effects import Ablation, Effects, Metric
 from lens_probes.studies.heads.shortlist import shortlist
 
 
+@uses_model
 def sweep_heads(
     model: Model,
     examples: Any,
@@ -63,9 +66,7 @@ def sweep_heads(
     result = record(
         "sweep", sweep_rows(effects, swept, screen), runner, tasks, conditions, settings
     )
-    top = result.ranked().query("not estimated").head(5)
-    listed = ", ".join(f"L{row.layer}H{row.head} ({row.delta:+.3g})" for row in top.itertuples())
-    result.findings.append(f"The largest changes in {effects.name}: {listed}.")
+    result.findings.extend(kinds.findings(result))
     return result
 
 

@@ -157,7 +157,7 @@ def saliency(
         return means
 
     values = np.empty((1, len(items)), np.float32)
-    _, pad, _ = runner.route(plans)
+    pad = runner.route(plans).pad
     budget = runner.budget // 4  # Gradients need more memory than a forward pass.
     with runner.progress(len(items), "saliency") as bar:
         for indices, means in runner.batches(items, of_batch, share=False, pad=pad, budget=budget):

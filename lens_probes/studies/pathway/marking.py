@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lens_probes.data.example import Example, Span, Task
+from lens_probes.data.example import Example, Span, Task, derived
 from lens_probes.data.keywords import key_spans
 from lens_probes.data.tokens import Item
 from lens_probes.engine.runner import Runner
@@ -54,7 +54,9 @@ def mark(task: Task, key: Any) -> Marked:
         for index, span in spans.items()
     )
     indices = np.array(list(spans))
-    return Marked(Task(task.name, examples), indices, np.setdiff1d(range(len(task)), indices))
+    return Marked(
+        derived(task, examples, list(spans)), indices, np.setdiff1d(range(len(task)), indices)
+    )
 
 
 def _key_span(example: Example, key: Any) -> Span | None:

@@ -12,11 +12,12 @@ import pandas as pd
 from lens_probes.arguments import one_of
 from lens_probes.data.example import Span, Task
 from lens_probes.data.tasks import as_tasks
+from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.knockout import knockout
 from lens_probes.models.network import Model
 from lens_probes.readouts.answers import matches
-from lens_probes.readouts.generation import Judge, replies
+from lens_probes.readouts.generation import Judge, line_end, pose, replies
 from lens_probes.readouts.probes import samples
 from lens_probes.readouts.probes.classifiers import shuffle, split
 from lens_probes.readouts.record import name_of, record
@@ -28,6 +29,7 @@ from lens_probes.studies.pathway.settings import CONTROLS, Settings
 from lens_probes.studies.pathway.tables import Tables, make_tables
 
 
+@uses_model
 def pathways(
     model: Model,
     questions: Any,
@@ -110,7 +112,7 @@ def pathways(
         name = marked.task.name
         answered = _answer(runner, marked.task, correct, settings)
         try:
-            fold = split(answered.examples, answered.labels, folds, seed, name)
+            fold = split(answered.task, answered.labels, folds, seed, name)
         except ValueError as error:  # Too few right or too few wrong answers to fit a probe.
             failures.append(str(error))
         else:
@@ -135,7 +137,7 @@ def pathways(
 
 def _answer(runner: Runner, task: Task, correct: Judge, settings: Settings) -> samples.Samples:
     """Let the model answer. Each sample also gets the span that the control "random" blocks."""
-    posed = samples.pose(runner, task, "question", settings.template)
+    posed = pose(runner, task, "question", settings.template)
     answered = samples.answered(
         runner, task, posed, correct=correct, max_new_tokens=settings.max_new_tokens
     )
@@ -167,7 +169,7 @@ def _describe(
     runner: Runner, answered: samples.Samples, fold: np.ndarray, settings: Settings
 ) -> pd.DataFrame:
     """A row for each sample, with all that is known of it before any probe is fitted."""
-    examples, items = answered.examples, answered.items
+    examples, items = answered.task, answered.items
     popularity = [max(float(example.meta.get("popularity", np.nan)), 1) for example in examples]
     return answered.table.assign(
         label_shuffled=shuffle(answered.labels, fold, settings.seed),
@@ -185,15 +187,13 @@ def _describe(
 
 def _abstentions(runner: Runner, answered: samples.Samples, settings: Settings) -> np.ndarray:
     """Ask again with "I don't know" allowed, and see whether the model says so."""
-    questions = Task("questions", answered.examples)
-    posed = samples.pose(runner, questions, "abstain", settings.abstain_template)
-    is_chat = not isinstance(posed[0].prompt, str)
+    posed = pose(runner, answered.task, "abstain", settings.abstain_template)
     _, rows = replies(
         runner,
         posed,
         {"clean": ()},
         correct=matches,
-        stop=[] if is_chat else ["\n"],
+        stop=line_end(posed),
         max_new_tokens=settings.max_new_tokens,
     )
     return rows["abstained"].to_numpy()

@@ -3,21 +3,26 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 # Further requirements, such as 'transformer-lens==3.9.*'.
 WITH ?=
+# Some test files or folders. All unless given.
+TESTS ?=
 BIN := $(VENV)/bin
+# The tests that depend on the version of TransformerLens.
+MODEL_TESTS := $(addprefix tests/,models engine interventions jobs readouts studies \
+	test_conformance.py test_real_models.py test_released.py)
 
-.PHONY: demo test test-slow test-tl3 lint docs package bench
+.PHONY: demo test test-slow test-tl3 lint docs package bench gpu
 
 demo: $(VENV)/.base
 	$(BIN)/lens-probes demo --out out/demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 $(TESTS)
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow -s
 
 test-tl3:
-	$(MAKE) test VENV=.venv-tl3 WITH="'transformer-lens==3.9.*'"
+	$(MAKE) test VENV=.venv-tl3 WITH="'transformer-lens==3.9.*'" TESTS="$(MODEL_TESTS)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,6 +39,10 @@ package: $(VENV)/.dev
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(CASES)
+
+gpu: $(VENV)/.test
+	$(BIN)/pytest tests/engine -k gpu
+	$(BIN)/python -m benchmarks.gpu
 
 # PyTorch is pinned for development only: the package itself takes a range.
 $(VENV)/.torch:

@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from benchmarks import heads, measuring, pathways, pruning, readouts, savings, workers
+from benchmarks import heads, measuring, pathways, pruning, readouts, workers
 
 CASES = {
     "sweep": heads.sweep,
@@ -23,7 +23,6 @@ CASES = {
     "pruning": pruning.pruning,
     "pathways": pathways.pathways,
     "pathways-memory": pathways.pathways_memory,
-    "savings": savings.savings,
     "workers": workers.workers,
 }
 

@@ -117,7 +117,7 @@ def prune(model, method, tokens, sparsity, batch=4):
                 block(state, *args[1:], **kwargs)
         for module in linears:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            weight.copy_(globals()[method](weight.contiguous(), totals[module], sparsity))
+            weight.copy_(globals()[method](weight.contiguous().float(), totals[module], sparsity))
         states = [block(state, *args[1:], **kwargs) for state in states]
         states = [state[0] if isinstance(state, tuple) else state for state in states]
     return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from torch import Tensor
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.blocks import Captured, capture
 from lens_probes.engine.plan import Plan, edited_with_context
-from lens_probes.models.kernels import fused
 from lens_probes.models.network import Network, Stop
 from lens_probes.models.packing import packed, packed_input
 from lens_probes.models.weights import swapped
@@ -109,17 +108,11 @@ def traced(
         yield Trace(net, batch, values, captured, projections)
 
 
-@contextmanager
 def _packed_if_possible(
     net: Network, batch: Batch, layer: int, projections: dict[str, Tensor]
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """The fast path's savings within one block, if the batch is packed."""
     if batch.packing is None:
-        yield
-        return
+        return nullcontext()
     needed = batch.nodes if layer == net.n_layers - 1 else None
-    with (
-        fused(net.shortcuts(layer)),
-        packed(net, layer, batch.packing, needed=needed, projections=projections),
-    ):
-        yield
+    return packed(net, layer, batch.packing, needed=needed, projections=projections)

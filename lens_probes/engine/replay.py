@@ -15,7 +15,6 @@ from lens_probes.engine.batches import Batch
 from lens_probes.engine.blocks import Block, capture, capture_cheaply
 from lens_probes.engine.passes import ROWS, Pass, Recorder, Stage, final_stage
 from lens_probes.engine.plan import Plan, edited
-from lens_probes.models.kernels import fused
 from lens_probes.models.network import Network
 from lens_probes.models.packing import packed, packed_input
 from lens_probes.models.weights import swapped
@@ -45,7 +44,6 @@ class Replay:
         # The other sites are read inside norms and MLPs, which must then run in full.
         can_skip = {stage.site for stage in stages} <= {"post", "z", "q"}
         self.trim_last_block = can_skip and 2 * len(batch.nodes) < len(self.packing.place)
-        self.shortcuts = [net.shortcuts(layer) if can_skip else [] for layer in self.layers]
         self.recorder = Recorder(net, batch)
         self.inputs: list[Tensor] = []  # Of each block, under the plan that ran last.
         self.stacked: dict[int, tuple[Batch, list[Block]]] = {}  # By the number of copies.
@@ -137,7 +135,6 @@ class Replay:
         assert batch.packing is not None
         needed = batch.nodes if self.trim_last_block and layer == self.layers[-1] else None
         with (
-            fused(self.shortcuts[layer]),
             edited(self.net, plan, lambda: batch.frame),
             self.recorder.recording(stage for stage in self.stages if stage.layer == layer),
             packed(self.net, layer, batch.packing, needed=needed, projections=projections),

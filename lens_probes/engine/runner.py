@@ -21,7 +21,7 @@ from lens_probes.data.tokens import Encoder, Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.checks import Checks
 from lens_probes.engine.grouping import group, group_for_hooks
-from lens_probes.engine.memory import is_out_of_memory, reusing_memory
+from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.passes import Pass, Stage, plain_passes
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.replay import Replay
@@ -255,24 +255,23 @@ class Runner:
 
         budget = budget or self.budget
         pending = regroup(list(range(len(items))), budget)
-        with reusing_memory():
-            while pending:
-                batch_items = [items[index] for index in pending[0]]
-                try:
-                    watchers = user_hooks.only_watching(self.net) if share else nullcontext()
-                    with self.net.evaluating(), watchers:
-                        outcome = work(batch_items)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error) or len(batch_items) == 1 or budget == 1:
-                        raise
-                else:
-                    yield pending.pop(0), outcome
-                    continue
-                # Only here, outside the `except`, are the failed pass's tensors free.
-                torch.cuda.empty_cache()
-                n_tokens = sum(len(item.ids) for item in batch_items)
-                budget = self.budget = max(1, min(budget, n_tokens) // 2)
-                pending = regroup([index for batch in pending for index in batch], budget)
+        while pending:
+            batch_items = [items[index] for index in pending[0]]
+            try:
+                watchers = user_hooks.only_watching(self.net) if share else nullcontext()
+                with self.net.evaluating(), watchers:
+                    outcome = work(batch_items)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or len(batch_items) == 1 or budget == 1:
+                    raise
+            else:
+                yield pending.pop(0), outcome
+                continue
+            # Only here, outside the `except`, are the failed pass's tensors free.
+            torch.cuda.empty_cache()
+            n_tokens = sum(len(item.ids) for item in batch_items)
+            budget = self.budget = max(1, min(budget, n_tokens) // 2)
+            pending = regroup([index for batch in pending for index in batch], budget)
 
     def progress(self, total: int, label: str) -> Any:
         # Unless silent, TQDM_DISABLE decides.

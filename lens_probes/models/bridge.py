@@ -13,9 +13,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lens_probes.models import careful_loading
-from lens_probes.models.kernels import gelu_tanh
 from lens_probes.models.matrices import ATTENTION_ROLES, Slot
-from lens_probes.models.network import Feed, Layout, Model, Network, Shortcut
+from lens_probes.models.network import Feed, Layout, Model, Network
 
 
 class Bridge(Network):
@@ -147,19 +146,6 @@ class Bridge(Network):
     ) -> AbstractContextManager[Any]:
         module = self.projection((layer, "o"))
         return module.register_forward_pre_hook(lambda _, args: feed(args[0]))
-
-    def shortcuts(self, layer: int) -> list[Shortcut]:
-        block, steps = self.blocks[layer], []
-        mlp = getattr(block._modules.get("mlp"), "original_component", None)
-        activation: Any = getattr(mlp, "act", None)
-        if type(activation).__name__ == "NewGELUActivation":
-            steps.append(Shortcut(activation, activation, gelu_tanh))
-        for name in ("ln1", "ln2"):
-            norm = block._modules.get(name)
-            is_plain = type(getattr(norm, "original_component", None)) is nn.LayerNorm
-            if is_plain and not self.model.compatibility_mode:
-                steps.append(Shortcut(norm, norm, norm.original_component))
-        return steps
 
 
 class _Cache:

@@ -14,9 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lens_probes.models import careful_loading
-from lens_probes.models.kernels import gelu_tanh
 from lens_probes.models.matrices import ATTENTION_ROLES, Slot
-from lens_probes.models.network import Feed, Layout, Model, Network, Shortcut
+from lens_probes.models.network import Feed, Layout, Model, Network
 
 # A HookedTransformer has forgotten which matrices its checkpoint fused.
 _FUSED = {
@@ -136,12 +135,6 @@ class Hooked(Network):
         self, layer: int, feed: Callable[[Tensor], Tensor]
     ) -> AbstractContextManager[Any]:
         return self.blocks[layer].attn.hook_z.register_forward_hook(lambda _, args, z: feed(z))
-
-    def shortcuts(self, layer: int) -> list[Shortcut]:
-        mlp = self.blocks[layer]._modules.get("mlp")
-        if self.cfg.act_fn == "gelu_new" and type(mlp).__name__ == "MLP":
-            return [Shortcut(mlp.hook_pre, mlp.hook_post, gelu_tanh)]
-        return []
 
 
 class _Cache:

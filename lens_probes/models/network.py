@@ -51,14 +51,6 @@ class Layout(NamedTuple):
     plain: str
 
 
-class Shortcut(NamedTuple):
-    """One call that computes what a block does from the module `first` to the module `last`."""
-
-    first: nn.Module
-    last: nn.Module
-    function: Callable[[Tensor], Tensor]
-
-
 class KeyValueCache(Protocol):
     """The model's own cache, for a left-padded batch. It keeps every key, in sliding windows too."""
 
@@ -311,10 +303,6 @@ class Network(ABC):
         self, layer: int, feed: Callable[[Tensor], Tensor]
     ) -> AbstractContextManager[Any]:
         """Let `feed` change z, after all edits, on its way into the output projection."""
-
-    @abstractmethod
-    def shortcuts(self, layer: int) -> list[Shortcut]:
-        """The steps of a block that one fused call computes faster."""
 
 
 def hidden_of(output: Any) -> Float[Tensor, "batch pos d_model"]:

@@ -226,7 +226,11 @@ def test_two_workers_give_the_single_process_rows_also_when_one_is_killed(
             lp.sweep_heads(model, ioi),
         )
         assert finished_at_kill[0] < len(list(tmp_path.iterdir()))
-        changed = lp.load_model(model.original_model.name_or_path)
-        changed.blocks[0].ln1.original_component.weight.data += 1
-        with pytest.raises(ValueError, match="your model differs"):
-            lp.evaluate(changed, examples, client=client)
+        for change in (
+            lambda block: block.ln1.original_component.weight.data.add_(1),
+            lambda block: block.attn.o.original_component.weight.data[:, 8:16].neg_(),  # One head.
+        ):
+            changed = lp.load_model(model.original_model.name_or_path)
+            change(changed.blocks[0])
+            with pytest.raises(ValueError, match="your model differs"):
+                lp.evaluate(changed, examples, client=client)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, at_least, at_most, one_of
 from lens_probes.engine.entry import uses_model
-from lens_probes.engine.memory import reusing_memory
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.pruning.calibration import Stream, windows
 from lens_probes.interventions.pruning.methods import METHODS, PRUNERS, Method, Pruner
@@ -94,7 +93,7 @@ def prune(
     if method == "sparsegpt":
         settings["damping"] = damping
 
-    with runner.net.evaluating(), _full_precision(), reusing_memory():
+    with runner.net.evaluating(), _full_precision():
         matrices, notes = _prune_blocks(runner, method, targets, tokens, damping)
     pruned = Weights.of(runner.net, matrices, settings, tuple(notes))
     for note in pruned.notes:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import re
 import tomllib
-from contextlib import suppress
+import warnings
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+from lens_probes.data.files.decoding import decode
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 _TOO_DEEP = f"Tables, lists or dotted keys are nested more than {MAX_DEPTH} deep, the limit."
 _BACKSLASH = (
@@ -38,7 +37,13 @@ def read_text(path: Path) -> str:
             f"The file is larger than the limit of {MAX_BYTES // 2**20} MB. "
             "Put the examples in files of their own."
         )
-    return re.sub(r"\r\n?", "\n", _decode(path.read_bytes()))
+    text, assumed = decode(path.read_bytes())
+    if assumed:
+        warnings.warn(
+            f"{path.name} is not valid Unicode, so it was read as {assumed}. Save it as UTF-8.",
+            stacklevel=1,
+        )
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def parse(text: str) -> dict[str, Any]:
@@ -66,21 +71,6 @@ def locate(name: str, home: Path) -> Path:
     if os.path.exists(as_written):
         return as_written
     return home / os.path.expanduser(name.replace("\\", "/"))
-
-
-def _decode(data: bytes) -> str:
-    # TOML is defined as UTF-8, so a file that is valid as such is never taken for anything else.
-    # Left to guess, the library reads a short file with "ΔP" in it as Windows-1252.
-    if b"\0" not in data:
-        with suppress(UnicodeDecodeError):
-            return data.decode("utf-8-sig")
-    # Without preemptive_behaviour=False, a task's `encoding = …` would count as the file's.
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=ENCODINGS, threshold=0.5, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise ValueError("This is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(match)
 
 
 def _check_depth(value: Any, depth: int = 0) -> None:

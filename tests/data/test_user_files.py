@@ -186,9 +186,16 @@ def test_another_code_page_needs_its_name(load):
         load("csv", content, encoding="utf-8")
 
 
-def test_damaged_utf8_is_not_read_in_silence(load):
-    with pytest.warns(UserWarning, match="not valid Unicode.*Ã"):
-        load("csv", "prompt\né\n".encode() + b"\xe9\n")
+@pytest.mark.parametrize("text", ["é", "é, then", "it’s", "Привет", "巴黎"])
+@pytest.mark.parametrize("damage", [b"\xe9", b"\xff", "巴".encode()[:2]])
+def test_damaged_utf8_is_refused_with_its_line(text, damage, load):
+    with pytest.raises(ValueError, match=r"mine.csv: it is UTF-8, but .* in line 3 .*encoding="):
+        load("csv", f"prompt\n{text}\n".encode() + damage + b"\n")
+
+
+def test_utf8_rows_among_more_rows_of_cp1252_are_refused(load):
+    with pytest.raises(ValueError, match="mixes encodings"):
+        load("csv", "prompt\nZürich\n".encode() + "Köln\nMálaga\nBogotá\n".encode("cp1252"))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,9 @@ from lens_probes.data import limits
 
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _NON_ASCII_WORD = re.compile(r"[A-Za-z]{0,20}[^\0-\x7f]\w{0,20}")
+# Accented Latin letters, typographic signs and the byte-order mark. Text in another encoding almost
+# never holds their UTF-8 bytes by chance, as German „Fuß“ does those of an N'Ko letter.
+_SURELY_UTF8 = re.compile("[\x80-\u017f\u2000-\u20ff\ufeff]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or give it the ending .xlsx",
     b"\x1f\x8b": "compressed. Add the ending .gz",
@@ -56,11 +59,14 @@ def read_text(path: Path, encoding: str | None = None) -> Decoded:
         if data.startswith(start):
             raise ValueError(f"{path} is not plain text: it is {kind}.")
     try:
-        text, warnings = Decoded(data.decode(encoding)) if encoding else _decode(path, data)
+        text, assumed = (data.decode(encoding), None) if encoding else decode(data)
     except LookupError:
         raise ValueError(f"encoding={encoding!r} is unknown. Try 'utf-8' or 'cp1251'.") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not valid {encoding}: {error}.") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error} Or name its encoding: encoding=...") from None
+    warnings = () if assumed is None else (_assumption(path, text, assumed),)
     if "\0" in text:
         raise ValueError(f"{path} holds zero bytes, so it is not text. Save it as UTF-8.")
     text = re.sub("\r\r\n|\r\n?", "\n", text)
@@ -68,21 +74,38 @@ def read_text(path: Path, encoding: str | None = None) -> Decoded:
     return Decoded(text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a"), warnings)
 
 
-def _decode(path: Path, data: bytes) -> Decoded:
-    # The library's guess takes some short UTF-8 files for Windows-1252, so it only gets the rest.
-    as_utf8 = data.decode("utf-8", "ignore")
-    if b"\0" not in data and as_utf8.encode() == data:
-        return Decoded(as_utf8)
+def decode(data: bytes) -> tuple[str, str | None]:
+    """The text, and the encoding that was assumed if it is not Unicode."""
+    # The library takes some short UTF-8 files, and all damaged ones, for Windows-1252.
+    if b"\0" not in data:
+        try:
+            return data.decode("utf-8-sig"), None
+        except UnicodeDecodeError as error:
+            _refuse_damaged_utf8(data, error)
     # The threshold is one that no text reaches: odd symbols are no reason to refuse a file.
     match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100).best()
     if match is None:
-        raise ValueError(f"{path} is neither Unicode nor cp1252. Name its encoding: encoding=...")
-    if match.bom or b"\0" in data:
-        return Decoded(str(match))
-    words = [word[0] for word in islice(_NON_ASCII_WORD.finditer(str(match)), 3)]
-    warning = (
-        f"{path.name} is not valid Unicode, so it was read as {match.encoding}, which gives "
-        f"{words}. If that is garbled, name the encoding, such as encoding='mac_roman' or "
-        f"'cp1251'. If it is right, pass encoding={match.encoding!r}."
+        raise ValueError("it is neither Unicode nor cp1252. Save it as UTF-8.")
+    return str(match), None if match.encoding.startswith("utf") else match.encoding
+
+
+def _refuse_damaged_utf8(data: bytes, error: UnicodeDecodeError) -> None:
+    """Read in any other encoding, every good character of such a file would be garbled."""
+    text = data.decode("utf-8", "replace")
+    n_bad = text.count("\ufffd")
+    n_good = len(text) - len(text.encode("ascii", "ignore")) - n_bad
+    if n_good > n_bad or _SURELY_UTF8.search(text):
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise ValueError(
+            f"it is UTF-8, but the bytes {error.object[error.start : error.end]!r} in line {line} "
+            "are not. It is damaged or mixes encodings. Mend that line, and save it as UTF-8."
+        ) from None
+
+
+def _assumption(path: Path, text: str, encoding: str) -> str:
+    words = [word[0] for word in islice(_NON_ASCII_WORD.finditer(text), 3)]
+    return (
+        f"{path.name} is not valid Unicode, so it was read as {encoding}, which gives {words}. If "
+        "that is garbled, name the encoding, such as encoding='mac_roman' or 'cp1251'. If it is "
+        f"right, pass encoding={encoding!r}."
     )
-    return Decoded(str(match), (warning,))

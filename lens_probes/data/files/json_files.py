@@ -67,11 +67,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _is_chat(item: Any) -> bool:
-    return isinstance(item, list) and bool(item) and all(_is_message(turn) for turn in item)
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and "role" in item and "content" in item
+    turns = item if isinstance(item, list) else []
+    return bool(turns) and all(isinstance(t, dict) and {"role", "content"} <= set(t) for t in turns)
 
 
 def _records(document: Any, split: str | None, columns: Columns | None) -> list[Any]:

@@ -11,8 +11,9 @@ from lens_probes.engine.runner import Runner
 from lens_probes.interventions.heads import mean_heads
 from lens_probes.interventions.pruning.prune import prune
 from lens_probes.models.network import Model
+from lens_probes.readouts.candidates import candidates
 from lens_probes.readouts.generation import sample_tokens
-from lens_probes.readouts.lens import candidates, logit_lens, top_tokens
+from lens_probes.readouts.lens import logit_lens, top_tokens
 from lens_probes.results.result import Result
 from lens_probes.studies.comparison import compare
 from lens_probes.studies.heads.sweep import sweep_heads

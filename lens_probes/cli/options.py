@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -24,14 +25,54 @@ Out = Annotated[
     Option(help="The folder for the results and report.html: out/COMMAND unless given."),
 ]
 Limit = Annotated[int | None, Option(min=1, help="Use the first examples of each task.")]
+WholeAnswer = Annotated[
+    bool, Option("--whole-answer", help="Score all of the answer's tokens, not only the first.")
+]
+
+_in_data = partial(Option, rich_help_panel="Reading data")
 Columns = Annotated[
     list[str] | None,
-    Option("--column", metavar="ROLE=NAME", help="A file's column for a role, as in prompt=Frage."),
+    _in_data(
+        "--column",
+        metavar="ROLE=NAME",
+        help="A file's column for a role, as in prompt=Frage. Repeat a role to join columns.",
+    ),
 ]
 Template = Annotated[
-    str | None, Option(help="A text with {prompt} to put each prompt in. \\n is a line break.")
+    str | None,
+    _in_data(help="A text with {prompt} to put each prompt in. \\n is a line break."),
 ]
-Chat = Annotated[bool, Option("--chat", help="Put each prompt in the model's chat template.")]
+Chat = Annotated[bool, _in_data("--chat", help="Put each prompt in the model's chat template.")]
+Space = Annotated[
+    bool | None,
+    _in_data(
+        "--space/--no-space",
+        help="Whether a space precedes the answer. As in ordinary writing unless given.",
+    ),
+]
+NoHeader = Annotated[
+    bool, _in_data("--no-header", help="The first row is data. --column gives positions, from 0.")
+]
+Encoding = Annotated[str | None, _in_data(help="A file's encoding, if it is not Unicode.")]
+Split = Annotated[
+    str | None, _in_data(help="A named task's split, a sheet, or a key of a JSON file.")
+]
+AnswerFormat = Annotated[
+    str | None, _in_data(help="How answers name their choice: text, letter, index0 or index1.")
+]
+
+_in_chat = partial(Option, rich_help_panel="Chat models")
+ChatOptions = Annotated[
+    list[str] | None,
+    _in_chat(
+        "--chat-option",
+        metavar="NAME=VALUE",
+        help="A variable of the chat template, as in enable_thinking=true.",
+    ),
+]
+BaseModel = Annotated[
+    bool, _in_chat("--base-model", help="Treat it as a base model, though it has a chat template.")
+]
 
 Ablate = Annotated[
     str | None,

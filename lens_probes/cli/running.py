@@ -5,7 +5,6 @@ The imports inside functions keep PyTorch and pandas out of --help.
 
 from __future__ import annotations
 
-import inspect
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from typing import Any
 import lens_probes as lp
 from lens_probes.cli import options as o
 from lens_probes.cli import values
+from lens_probes.cli.groups import Chatting, Loading, Pruning, parameters_of, with_groups
 from lens_probes.head import Head, as_heads
 
 Results = Mapping[str, Any]  # By their headings in the report.
@@ -27,19 +27,18 @@ class Job:
     """One run of a command. The model loads when it is first needed, after the data.
 
     Attributes:
-        loading: The other arguments of `load_model`.
         options: The run options that every call gets.
         folder: Where the results go.
     """
 
     model_name: str
-    loading: dict[str, Any]
+    loading: Loading
     options: dict[str, Any]
     folder: Path
 
     @cached_property
     def model(self) -> Any:
-        return lp.load_model(self.model_name, **self.loading)
+        return self.loading.load(self.model_name)
 
     def heads(self, text: str) -> tuple[Head, ...]:
         """The heads that an option lists, checked against the model before any long work."""
@@ -49,20 +48,14 @@ class Job:
         wrap(self.model).check_heads(heads)
         return heads
 
-    def pruned(
-        self,
-        methods: Iterable[str],
-        sparsity: str,
-        calibration: str,
-        samples: int,
-        length: int | None,
-    ) -> dict[str, Any]:
+    def pruned(self, methods: Iterable[str], pruning: Pruning) -> dict[str, Any]:
         """The model's weights under each of the methods, by the method's name."""
         from lens_probes.interventions.pruning.methods import as_methods
 
-        settings: dict[str, Any] = {"sparsity": values.sparsity(sparsity)}
+        settings: dict[str, Any] = {"sparsity": values.sparsity(pruning.sparsity)}
         chosen = as_methods(values.comma_separated(*methods))
         if any(method != "magnitude" for method in chosen):  # Magnitude pruning reads no text.
+            calibration, samples, length = pruning.calibration, pruning.samples, pruning.length
             settings |= {"calibration": calibration, "samples": samples, "length": length}
             if calibration == "sampled":
                 settings["calibration"] = lp.sample_tokens(
@@ -80,9 +73,8 @@ def reporting(command: Callable[..., Results]) -> Callable[..., None]:
         model: o.ModelName,
         *,
         out: o.Out = None,
-        backend: o.Backend = "bridge",
-        device: o.Device = None,
-        dtype: o.Dtype = None,
+        chatting: Chatting,
+        loading: Loading,
         cache: o.Cache = None,
         workers: o.Workers = None,
         scheduler: o.Scheduler = None,
@@ -92,20 +84,16 @@ def reporting(command: Callable[..., Results]) -> Callable[..., None]:
 
         folder = out or Path("out", command.__name__)
         check_output(folder)
+        chat_options = chatting.options()
         with cluster(workers, scheduler) as client:
-            options = {"cache": cache, "client": client}
-            job = Job(model, values.loading(backend, device, dtype), options, folder)
-            results = command(job, **arguments)
+            options = {"chat_options": chat_options, "cache": cache, "client": client}
+            results = command(Job(model, loading, options, folder), **arguments)
         write(results, folder, f"lens-probes {command.__name__}: {model}")
 
-    # Typer reads a command's options from its signature, so `run` gets one with both functions'.
-    model, *shared, _ = inspect.signature(run, eval_str=True).parameters.values()
-    _, *specific = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [model, *specific, *shared]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    model, *shared, _ = parameters_of(run)
+    _, *specific = parameters_of(command)
     run.__name__, run.__doc__ = command.__name__, command.__doc__
-    return run
+    return with_groups(run, [model, *specific, *shared])
 
 
 def check_output(folder: Path, further: Sequence[str] = ()) -> None:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import json
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
-
-import lens_probes as lp
-from lens_probes.arguments import one_of
 
 
 def comma_separated(*texts: str) -> list[str]:
@@ -43,43 +39,26 @@ def template(text: str | None) -> str | None:
     return text and text.replace("\\n", "\n")
 
 
-def loading(backend: str, device: str | None, dtype: str | None) -> dict[str, Any]:
-    """The arguments of `load_model`."""
-    placement = {"device_map": device} if device == "auto" else {"device": device}
-    return {"backend": backend, "dtype": dtype, **placement}
+def scoring(whole_answer: bool) -> Any:
+    return "whole_answer" if whole_answer else "first_token"
 
 
-def tasks(
-    texts: Iterable[str],
-    limit: int | None,
-    columns: list[str] | None = None,
-    wrapper: str | None = None,
-    chat: bool = False,
-) -> list[Any]:
-    """Load what --task lists. `wrapper` is the text of --template."""
-    sources = []
-    for text in texts:
-        # A file's name can hold a comma. Unlike Path.exists, this takes a text of any length.
-        sources += [text] if os.path.exists(text) else comma_separated(text)
-    roles = named(columns, "--column") or None
-    return [
-        lp.load_task(source, limit=limit, columns=roles, template=template(wrapper), chat=chat)
-        for source in sources
-    ]
+def columns(texts: Iterable[str] | None) -> dict[str, Any] | None:
+    """Read --column. A role that is repeated gets several columns, and `ROLE=` gets none."""
+    by_role: dict[str, list[str]] = {}
+    for text in texts or ():
+        ((role, name),) = named([text], "--column").items()
+        by_role.setdefault(role, [])
+        if name:
+            by_role[role].append(name)
+    return {role: names[0] if len(names) == 1 else names for role, names in by_role.items()} or None
 
 
-def ablation(
-    name: str, site: Any, reference: str | None, measured: list[Any]
-) -> Callable[..., Any]:
-    """A function from heads to an intervention. Unless given, the reference is the `measured` tasks."""
-    one_of("--ablation", name, ("zero", "mean", "layer-mean", "resample"))
-    if name == "zero":
-        return partial(lp.scale_heads, site=site)
-    if name == "layer-mean":
-        return partial(lp.layer_mean_heads, site=site)
-    if reference:
-        prompts = lp.load_task(reference)
-    else:
-        prompts = lp.Task("the examples", (example for task in measured for example in task))
-    function = lp.mean_heads if name == "mean" else lp.resample_heads
-    return partial(function, reference=prompts, site=site)
+def plain_value(text: str) -> Any:
+    """True or false in any case, or else a JSON value, or else the text itself."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return text

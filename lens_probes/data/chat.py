@@ -34,7 +34,7 @@ _FIXED_CLOCK = (
 
 def effective_options(chat_options: ChatOptions, chat_template: Any) -> dict[str, Any]:
     """The defaults with the user's options on top, as JSON holds them; empty without a template."""
-    given = {} if chat_options is None or chat_options is False else _checked(chat_options)
+    given = {} if chat_options is None or chat_options is False else checked_options(chat_options)
     for name, value in given.items():
         is_default = name in DEFAULTS and DEFAULTS[name] == value
         if not is_default and name not in str(chat_template or ""):
@@ -50,7 +50,7 @@ def template_arguments(tokenizer: Any, options: Mapping[str, Any]) -> dict[str, 
     """What `apply_chat_template` needs to render with these options."""
     arguments = {name: value for name, value in options.items() if name != "strftime_now"}
     template = tokenizer.get_chat_template(tools=options.get("tools"))
-    if "strftime_now" in template:
+    if "strftime_now" in options and "strftime_now" in template:
         date = datetime.datetime.fromisoformat(options["strftime_now"])
         codes = {f"%{code}": date.strftime(f"%{code}") for code in "aAbBcdDeFHIjmMpSTxXyYzZ"}
         codes |= {"%-d": str(date.day), "%-m": str(date.month)}
@@ -58,7 +58,8 @@ def template_arguments(tokenizer: Any, options: Mapping[str, Any]) -> dict[str, 
     return arguments
 
 
-def _checked(chat_options: Any) -> dict[str, Any]:
+def checked_options(chat_options: Any) -> dict[str, Any]:
+    """A user's mapping as JSON holds it, or an error."""
     if not isinstance(chat_options, Mapping):
         raise TypeError(
             "chat_options is a mapping such as {'enable_thinking': True}, or False for a base "

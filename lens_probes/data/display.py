@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jinja2
 
@@ -19,11 +18,6 @@ _PAGES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-
-
-def render_html(page: str, **values: Any) -> str:
-    """One of the templates in `html/`. Whatever is put into it stays text."""
-    return _PAGES.get_template(page).render(values)
 
 
 def task_text(
@@ -43,8 +37,7 @@ def task_html(
     title: str, examples: Sequence[Example], roles: Mapping[str, str], warnings: Sequence[str]
 ) -> str:
     rows = [_describe(example) for example in examples[:ROWS_SHOWN]]
-    return render_html(
-        "task.html",
+    return _PAGES.get_template("task.html").render(
         title=title,
         roles=_columns_by_role(roles),
         headings=[name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)],

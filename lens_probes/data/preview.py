@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from lens_probes.data.display import render_html
 from lens_probes.data.prompt import Example
-from lens_probes.data.tokens import Encoder, NamedExamples, labelled
+from lens_probes.data.tokens import Encoder, Item, NamedExamples, labelled
+from lens_probes.results import previews
 
 COLUMNS = ["task", "example", "position", "token", "role", "spans", "token_id"]
-_VISIBLE = str.maketrans({" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +32,7 @@ class Preview:
 
     def __repr__(self) -> str:
         lines = ["A bar stands between tokens, and a dot (·) is a space."]
-        for title, tokens in self._examples():
+        for title, tokens in previews.by_example(self.tokens):
             is_answer = tokens["role"].isin(["scored", "answer"])
             lines += [title, f"  prompt: {'|'.join(tokens['shown'][~is_answer])}"]
             for names, span_tokens in tokens[tokens["spans"] != ""].groupby("spans", sort=False):
@@ -44,13 +43,7 @@ class Preview:
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
 
     def _repr_html_(self) -> str:
-        examples = [(title, tokens.to_dict("records")) for title, tokens in self._examples()]
-        return render_html("preview.html", examples=examples, warnings=self.warnings)
-
-    def _examples(self) -> Iterator[tuple[str, pd.DataFrame]]:
-        shown = self.tokens.assign(shown=[t.translate(_VISIBLE) for t in self.tokens["token"]])
-        for (task, example), tokens in shown.groupby(["task", "example"], sort=False):
-            yield f"Example {example} of {task}", tokens
+        return previews.as_html(self.tokens, self.warnings)
 
 
 def preview_tokens(encoder: Encoder, task: NamedExamples) -> pd.DataFrame:
@@ -64,15 +57,22 @@ def preview_tokens(encoder: Encoder, task: NamedExamples) -> pd.DataFrame:
 
 
 def _tokens(encoder: Encoder, example: Example, label: str) -> Iterator[tuple[Any, ...]]:
-    if example.answers:
-        (item,) = encoder.answers(example, example.answers[:1], label)
-        scored_position = len(encoder.first_token(item).ids)
-    else:
-        item, scored_position = encoder.prompt(example, label), None
+    if not example.answers:
+        return fed_tokens(encoder, encoder.prompt(example, label))
+    (item,) = encoder.answers(example, example.answers[:1], label)
+    return fed_tokens(encoder, item, scored=[len(encoder.first_token(item).ids)])
+
+
+def fed_tokens(
+    encoder: Encoder, item: Item, scored: Collection[int] | None = None
+) -> Iterator[tuple[Any, ...]]:
+    """Each token's columns from `position` on. Unless given, the item's targets are `scored`."""
+    if scored is None:
+        scored = [read + 1 for read in item.reads]
     # The answer's last token is scored, but need not be fed.
     for position, token_id in enumerate((*item.ids, *item.targets[-1:])):
         if position >= item.n_prompt:
-            role = "scored" if position == scored_position else "answer"
+            role = "scored" if position in scored else "answer"
         else:
             role = "bos" if position == 0 and token_id == encoder.start else "prompt"
         spans = ", ".join(name for name, positions in item.spans.items() if position in positions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -111,6 +112,12 @@ class Encoder:
             self.start = tokenizer.eos_token_id
         added = tokenizer.added_tokens_decoder.values()
         self._markers = tuple(token.content for token in added if token.content.strip())
+
+    def with_template_defaults(self) -> Encoder:
+        """The same, but with no chat options at all, as in a bare `apply_chat_template`."""
+        other = copy(self)
+        other.chat_options = {}
+        return other
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from lens_probes.data.chat import ChatOptions
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Encoder
 from lens_probes.engine.entry import holding, uses_model
@@ -23,7 +24,12 @@ from lens_probes.public import public
 
 @uses_model
 def hooks(
-    model: Model, intervention: InterventionLike, *, examples: Any = None, bos: bool | None = None
+    model: Model,
+    intervention: InterventionLike,
+    *,
+    examples: Any = None,
+    bos: bool | None = None,
+    chat_options: ChatOptions = None,
 ) -> list[Hook]:
     """Plain `(hook_name, fn)` pairs for `model.run_with_hooks` or `model.hooks`.
 
@@ -32,7 +38,7 @@ def hooks(
 
     >>> logits = model.run_with_hooks("John gave", fwd_hooks=lp.hooks(model, lp.scale_heads("1.2")))
     """
-    runner, plan, tracker = _prepare(model, intervention, examples, bos)
+    runner, plan, tracker = _prepare(model, intervention, examples, bos, chat_options)
     if plan.weights or any(edit.site in SITES_WITHOUT_HOOKS for edit in plan.edits):
         raise ValueError(
             "Hooks cannot express this intervention on this model. Use lens_probes.apply."
@@ -44,7 +50,12 @@ def hooks(
 @public
 @contextmanager
 def apply(
-    model: Model, intervention: InterventionLike, *, examples: Any = None, bos: bool | None = None
+    model: Model,
+    intervention: InterventionLike,
+    *,
+    examples: Any = None,
+    bos: bool | None = None,
+    chat_options: ChatOptions = None,
 ) -> Iterator[Model]:
     """Keep an intervention in force for your own passes, `generate` and `run_with_cache`.
 
@@ -56,6 +67,9 @@ def apply(
         examples: The prompts that you will run. They resolve named spans, and say where a prompt
             ends and its answer begins. Without them each pass's whole input is the prompt.
         bos: Whether reference prompts get a BOS token. TransformerLens's setting unless given.
+        chat_options: The variables that you render chats with, such as `{"enable_thinking": True}`.
+            Reference prompts get them too. Unless given, your `examples` are recognised both as
+            the readouts render them and as the template does by itself.
 
     >>> with lp.apply(model, lp.scale_heads("1.2")):
     ...     logits = model("When John and Mary went to the shops, John gave the bag to")
@@ -63,7 +77,7 @@ def apply(
     wrap(model)
     with guard.exclusive(model):
         with holding(model):
-            runner, plan, tracker = _prepare(model, intervention, examples, bos)
+            runner, plan, tracker = _prepare(model, intervention, examples, bos, chat_options)
         with (
             guard.applying(model, ", ".join(map(repr, as_condition(intervention)))),
             swapped(runner.net, plan.weights, park=True),
@@ -74,15 +88,24 @@ def apply(
 
 
 def _prepare(
-    model: Model, intervention: InterventionLike, examples: Any, bos: bool | None
+    model: Model,
+    intervention: InterventionLike,
+    examples: Any,
+    bos: bool | None,
+    chat_options: ChatOptions,
 ) -> tuple[Runner, Plan, Tracker]:
     condition = as_condition(intervention)
     if examples is None and any(each.needs_examples for each in condition):
         raise ValueError("This intervention depends on each example, so pass examples=.")
-    runner = Runner(model, bos=bos)
+    runner = Runner(model, bos=bos, chat_options=chat_options)
     tasks = [] if examples is None else as_tasks(examples)
     # The user may run the prompts with or without BOS.
-    encoders = [Encoder(model.tokenizer, bos=with_bos) for with_bos in (True, False)]
+    encoders = [
+        Encoder(model.tokenizer, bos=with_bos, chat_options=chat_options)
+        for with_bos in (True, False)
+    ]
+    if not chat_options and model.tokenizer.chat_template:
+        encoders += [encoder.with_template_defaults() for encoder in encoders]
     items = [item for encoder in encoders for item in encoder.prompts(tasks)]
     (plan,) = runner.plans([condition])
     return runner, plan, Tracker(runner, plan, items)

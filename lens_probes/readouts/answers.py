@@ -75,6 +75,16 @@ def after_thinking(text: str) -> str:
     return text[_reply_range(text)]
 
 
+def is_thinking(text: str) -> bool:
+    """Whether a text opens its thinking and never closes it."""
+    return _reply_range(text).stop < len(text)
+
+
+def opened_thinking(prompt: str) -> str:
+    """The mark with which a prompt ends, if its template opens the model's thinking for it."""
+    return next((opening for opening, _ in _THINKING if prompt.rstrip().endswith(opening)), "")
+
+
 def _reply_range(text: str) -> slice:
     start, stop = 0, len(text)
     for opening, closing in _THINKING:

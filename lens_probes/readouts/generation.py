@@ -23,11 +23,23 @@ from lens_probes.engine.runner import Condition, Runner, RunOptions
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
-from lens_probes.readouts.answers import abstains, answer_span, answer_text, asked, matches
+from lens_probes.readouts.answers import (
+    abstains,
+    after_thinking,
+    answer_span,
+    answer_text,
+    asked,
+    is_thinking,
+    matches,
+    opened_thinking,
+)
+from lens_probes.readouts.doubts import long_answer_doubts
+from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.record import example_index, long_form, name_of, record
 from lens_probes.results.result import Result
 
 Judge = Callable[[Example, str], bool]
+_OPENING_TOKENS = 24  # Enough of a prompt's end to hold the mark that opens a model's thinking.
 
 
 @uses_model
@@ -52,8 +64,12 @@ def generate(
       `stop` string.
     - `answer`: its first line, found in the same way for right and wrong replies.
     - `correct`: whether an accepted answer occurs in the text as whole words, ignoring case,
-      accents, punctuation and a leading article. It is missing where the example has no answers.
+      accents, punctuation and a leading article. Numbers match as numbers, so 14.0 is 14. It is
+      missing where the example has no answers.
     - `abstained`: whether the text says "I don't know" or the like.
+
+    The last three concern only what follows a model's thinking, as in `<think>…</think>`. A reply
+    that is cut off while it thinks has no answer, and is wrong.
 
     Args:
         ask: `"question"` treats each prompt as a bare question: it follows one demonstration,
@@ -61,7 +77,7 @@ def generate(
             also allows "I don't know", by instruction or by demonstrations. `"auto"` is
             `"question"` for examples of the named question tasks, and `"as_is"` for all else.
         temperature: 0 is greedy.
-        correct: Your own judge, `fn(example, text) -> bool`.
+        correct: Your own judge, `fn(example, text) -> bool`. It gets the text after any thinking.
 
     >>> result = lp.generate(model, lp.load_task("capitals", limit=2), max_new_tokens=3)
     >>> replies = result.rows[["text", "correct"]]
@@ -87,12 +103,11 @@ def generate(
         tables.append(
             replies(runner, posed, conditions, correct=correct, stop=marks, **settings)[1]
         )
-    rows = pd.concat(tables, ignore_index=True).drop(columns=["log_probs", "span"])
-    doubts = []
-    if n_empty := int((rows["answer"][rows["condition"] == "clean"] == "").sum()):
-        doubts.append(
-            f"The intact model gave {n_empty} empty answers. For bare questions, try ask='question'."
-        )
+    rows = pd.concat(tables, ignore_index=True)
+    doubts = _missing_answers(rows)
+    if correct is matches:
+        doubts += long_answer_doubts(runner.encoder, tasks, max_new_tokens)
+    rows = rows.drop(columns=["log_probs", "span", "still_thinking"])
     settings |= {"ask": ask, "stop": stop, "correct": name_of(correct)}
     return record("generate", rows, runner, tasks, conditions, settings, doubts=doubts)
 
@@ -149,17 +164,23 @@ def replies(
     stop: Sequence[str],
     **settings: Any,
 ) -> tuple[list[Item], pd.DataFrame]:
-    """The prompts' tokens, and rows that also hold each reply's `log_probs` and the answer's `span`."""
+    """The prompts' tokens, and `generate`'s rows with three more columns.
+
+    Those are the reply's `log_probs`, the answer's `span` among its tokens, and `still_thinking`.
+    """
     n_earlier: Counter[tuple[int, ...]] = Counter()
     items = []
     for item in runner.encoder.prompts([task]):
         items.append(replace(item, draw=n_earlier[item.ids]))  # Copies of a prompt sample anew.
         n_earlier[item.ids] += 1
     arrays = compute(runner, decode, items, list(conditions.values()), stop=tuple(stop), **settings)
+    note_fed(runner, items)
     judged = pd.DataFrame(
-        _judge_reply(runner.encoder, example, tokens, log_probs, correct, stop)
+        _judge_reply(runner.encoder, example, item, tokens, log_probs, correct, stop)
         for all_tokens, all_log_probs in zip(arrays["tokens"], arrays["log_probs"], strict=True)
-        for example, tokens, log_probs in zip(task, all_tokens, all_log_probs, strict=True)
+        for example, item, tokens, log_probs in zip(
+            task, items, all_tokens, all_log_probs, strict=True
+        )
     )
     if judged["correct"].isna().any():
         judged["correct"] = judged["correct"].astype("boolean")
@@ -167,9 +188,25 @@ def replies(
     return items, pd.concat([labels, judged], axis=1)
 
 
+def _missing_answers(rows: pd.DataFrame) -> list[str]:
+    doubts = []
+    if n_thinking := int(rows["still_thinking"].sum()):
+        doubts.append(
+            f"{n_thinking} of {len(rows)} replies ended while the model was still thinking, so "
+            "they count as wrong. Raise max_new_tokens, or turn thinking off with chat_options."
+        )
+    finished = rows[(rows["condition"] == "clean") & ~rows["still_thinking"]]
+    if n_empty := int((finished["answer"] == "").sum()):
+        doubts.append(
+            f"The intact model gave {n_empty} empty answers. For bare questions, try ask='question'."
+        )
+    return doubts
+
+
 def _judge_reply(
     encoder: Encoder,
     example: Example,
+    prompt: Item,
     padded_tokens: np.ndarray,
     log_probs: np.ndarray,
     correct: Judge,
@@ -177,14 +214,17 @@ def _judge_reply(
 ) -> dict[str, Any]:
     tokens = padded_tokens[padded_tokens >= 0].tolist()
     text = before_stop(encoder.decode(tokens), stop)
-    span = answer_span(encoder, tokens) if text.strip() else range(0)
+    from_opening = opened_thinking(encoder.decode(prompt.ids[-_OPENING_TOKENS:])) + text
+    reply = after_thinking(from_opening)
+    span = answer_span(encoder, tokens) if reply.strip() else range(0)
     can_be_judged = bool(example.answers) or correct is not matches
     return {
         "text": text,
         "token_ids": tokens,
-        "answer": answer_text(text) if span else "",
-        "correct": bool(correct(example, text)) if can_be_judged else None,
-        "abstained": abstains(text),
+        "answer": answer_text(reply) if span else "",
+        "correct": bool(correct(example, reply)) if can_be_judged else None,
+        "abstained": abstains(reply),
         "log_probs": log_probs[: len(tokens)].tolist(),
         "span": span,
+        "still_thinking": is_thinking(from_opening),
     }

@@ -14,6 +14,7 @@ from lens_probes.engine.decoding import decode
 from lens_probes.engine.entry import holding, uses_model
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.conditions import InterventionLike, as_condition
+from lens_probes.jobs.digests import digest
 from lens_probes.jobs.pieces import Measurement, compute
 from lens_probes.models.network import Model
 from lens_probes.readouts.generation import before_stop
@@ -26,7 +27,8 @@ def harness_model(
 ) -> Any:
     """The model under an intervention, for `lm_eval.simple_evaluate`. Needs the extra `lm-eval`.
 
-    It serves log-likelihood, rolling log-likelihood and generation requests.
+    It serves log-likelihood, rolling log-likelihood and generation requests. With lm-eval's
+    `apply_chat_template=True`, chats are rendered with the run option `chat_options`.
 
     >>> ablated = lp.harness_model(model, lp.scale_heads("1.2"))
     >>> # lm_eval.simple_evaluate(ablated, tasks=["piqa"])
@@ -65,7 +67,9 @@ class _Requests:
 
     @property
     def tokenizer_name(self) -> str:
-        return self.net.name.replace("/", "__")
+        """lm-eval keeps rendered chats under this name, so it differs with the chat options."""
+        name, options = self.net.name.replace("/", "__"), self.encoder.chat_options
+        return f"{name}__{digest(options)[:8]}" if options else name
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self.encoder.tokenizer.chat_template if chat_template else None
@@ -73,14 +77,7 @@ class _Requests:
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return str(
-            self.encoder.tokenizer.apply_chat_template(
-                chat_history,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=not add_generation_prompt,
-            )
-        )
+        return self.encoder.render_chat(chat_history, add_generation_prompt=add_generation_prompt)
 
     def loglikelihood(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [request.args for request in requests]

@@ -14,9 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_probes.arguments import at_least, one_of
-from lens_probes.data.example import Example, Task
+from lens_probes.data.example import Task
 from lens_probes.data.tasks import as_task, as_tasks
-from lens_probes.data.tokens import Encoder, Item, labelled
+from lens_probes.data.tokens import Item, labelled
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, Stage, final_stage
 from lens_probes.engine.plan import Plan
@@ -25,6 +25,9 @@ from lens_probes.engine.scoring import chunks, divergence, per_item, score
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
+from lens_probes.readouts.candidates import Candidates, Scoring, candidates
+from lens_probes.readouts.doubts import first_token_doubts, joining_doubts, unlikely_tasks
+from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.likelihood import scorable
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.readouts.tuned_lens import TunedLens
@@ -38,7 +41,7 @@ def logit_lens(
     interventions: Interventions = None,
     *,
     site: Literal["post", "mid", "both"] = "post",
-    scoring: Literal["first_token", "whole_answer"] = "first_token",
+    scoring: Scoring = "first_token",
     top_k: int = 5,
     kl: bool = False,
     lens: TunedLens | None = None,
@@ -115,6 +118,7 @@ def top_tokens(
         )
     runner = Runner(model, **options)
     (item,) = runner.encoder.prompts([task])
+    note_fed(runner, [item])
     stages = _stages(runner, "post", lens)
     items = [replace(item, reads=tuple(range(len(item.ids))))]
     arrays = compute(
@@ -136,13 +140,6 @@ class LensReading(NamedTuple):
     rows: pd.DataFrame
     tokens_used: pd.DataFrame
     doubts: list[str]
-
-
-class Candidates(NamedTuple):
-    """An example's accepted answers, the gold one first, and the choices that differ from them."""
-
-    answers: list[Item]
-    rivals: list[Item]
 
 
 def read_lens(
@@ -176,24 +173,14 @@ def read_lens(
         prompt_ids=[list(answers[0].prompt) for answers, _ in by_example],
         answer_ids=[list(answers[0].targets) for answers, _ in by_example],
     )
-    return LensReading(rows, tokens_used, _doubts(tasks, by_example))
-
-
-def candidates(
-    encoder: Encoder, example: Example, label: str, *, whole: bool = False
-) -> Candidates:
-    """Unless `whole`, each item scores only its answer's first token."""
-    if "continuation" in example.meta and not whole:
-        raise ValueError(
-            f"The choices of {label} change the context, not the answer. Use evaluate, or "
-            "scoring='whole_answer'."
-        )
-    items = encoder.answers(example, [*example.answers, *example.choices], label)
-    if not whole:
-        items = [encoder.first_token(item) for item in items]
-    answers = list(dict.fromkeys(items[: len(example.answers)]))
-    choices = items[len(example.answers) :]
-    return Candidates(answers, [item for item in choices if item not in answers])
+    golds = [answers[0] for answers, _ in by_example]
+    note_fed(runner, golds)
+    doubts = joining_doubts(
+        runner, unlikely_tasks(tasks, golds, columns["prob"][0, :, -1].tolist())
+    )
+    if scoring == "first_token":
+        doubts += first_token_doubts(runner.encoder, tasks, by_example)
+    return LensReading(rows, tokens_used, doubts)
 
 
 def require_lens(runner: Runner, plans: Sequence[Plan]) -> None:
@@ -230,19 +217,6 @@ def _columns(scores: Arrays, by_example: Sequence[Candidates], top_k: int) -> Ar
     if "kl" in scores:
         columns["kl"] = scores["kl"][:, golds]
     return columns
-
-
-def _doubts(tasks: Sequence[Task], by_example: Sequence[Candidates]) -> list[str]:
-    n_clashes = 0
-    for (example, _), (_, rivals) in zip(labelled(tasks), by_example, strict=True):
-        accepted = {answer.strip() for answer in example.answers}
-        n_clashes += len(rivals) < sum(choice.strip() not in accepted for choice in example.choices)
-    if not n_clashes:
-        return []
-    return [
-        f"In {n_clashes} examples a wrong choice starts with the answer's token, so the first token "
-        "cannot tell them apart. Use scoring='whole_answer'."
-    ]
 
 
 def _stages(runner: Runner, site: str, lens: TunedLens | None) -> list[Stage]:

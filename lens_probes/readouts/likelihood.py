@@ -22,8 +22,10 @@ from lens_probes.engine.scoring import score
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
+from lens_probes.readouts.doubts import joining_doubts
+from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.record import example_index, long_form, record
-from lens_probes.results.intervals import Z, wilson
+from lens_probes.results.intervals import average_share, wilson
 from lens_probes.results.result import Result
 
 
@@ -66,7 +68,7 @@ def evaluate(
         conditions,
         {},
         tables={"chance": chance(loaded)},
-        doubts=score_doubts(rows, loaded),
+        doubts=score_doubts(rows, loaded) + joining_doubts(runner, loaded),
     )
 
 
@@ -80,11 +82,14 @@ def perplexity(
     max_windows: int | None = None,
     **options: Unpack[RunOptions],
 ) -> Result:
-    """Perplexity per token, by the protocol of the pruning papers.
+    """Perplexity per token, by the pruning papers' protocol for WikiText-2.
 
     The texts are joined with a blank line, tokenised once and cut into windows that do not
     overlap; the remainder is dropped. Every token but a window's first is predicted, and windows
     get no BOS of their own. Rows: `condition, task, example` (the window), `n_tokens, loss`.
+
+    On C4 the papers differ: Wanda's code joins the documents with a space, and keeps the first 256
+    windows. For that figure pass `[" ".join(lp.load_text("c4"))]` and `max_windows=256`.
 
     Args:
         text: `"wikitext2"`, `"c4"`, a file, or a list of texts.
@@ -127,6 +132,11 @@ def score_tasks(
     ]
     items = [item.truncated(n_ctx) for choices in by_example for item in choices]
     arrays = compute(runner, likelihoods, items, list(conditions.values()))
+    golds = [
+        choices[example.gold if example.choices else 0]
+        for (example, _), choices in zip(examples, by_example, strict=True)
+    ]
+    note_fed(runner, (gold.truncated(n_ctx) for gold in golds))
     ends = np.cumsum([len(choices) for choices in by_example])[:-1]
     scores, ranks = (np.split(arrays[name], ends, axis=1) for name in ("log_prob", "rank"))
     verdicts = [_judge(example, scores[i], ranks[i]) for i, (example, _) in enumerate(examples)]
@@ -153,14 +163,14 @@ def chance(tasks: Sequence[Task]) -> pd.DataFrame:
 
 def score_doubts(rows: pd.DataFrame, tasks: Sequence[Task]) -> list[str]:
     clean = rows[rows["condition"] == "clean"]
-    table = clean.groupby("task", sort=False)["correct"].agg(["mean", "size", "sem"])
+    table = clean.groupby("task", sort=False)["correct"].agg(["mean", "sum", "size"])
     guessing = chance(tasks)["chance"].to_numpy()
     at_chance = table.index[wilson(table["mean"], table["size"])[0] <= guessing]
     doubts = []
     if len(at_chance):
-        error_of_average = np.sqrt((table["sem"] ** 2).sum()) / len(table)
+        lowest_average, _ = average_share(table["sum"].to_numpy(), table["size"].to_numpy())
         average = ""
-        if len(table) > 1 and table["mean"].mean() - Z * error_of_average <= guessing.mean():
+        if len(table) > 1 and lowest_average <= guessing.mean():
             average = ", nor on the average of the tasks"
         doubts.append(
             f"The intact model is not clearly above chance on {', '.join(at_chance)}{average}, so "

@@ -15,6 +15,7 @@ from lens_probes.data.example import Task
 from lens_probes.engine.runner import Condition, Runner
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import identity, user_hooks
+from lens_probes.readouts.fed import preview_table
 from lens_probes.results.result import Result
 
 
@@ -68,6 +69,8 @@ def record(
         | {name: version(name) for name in ("transformer-lens", "transformers", "torch")},
     }
     tables = dict(tables or {})
+    if (preview := preview_table(runner)) is not None:
+        tables["preview"] = preview
     prunings = [
         (name, intervention)
         for name, condition in conditions.items()

@@ -11,13 +11,15 @@ import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from lens_probes.public import public
-from lens_probes.results import figures, kinds, pages, storage
+from lens_probes.results import figures, kinds, pages, previews, storage
 from lens_probes.results.kinds import headline
 from lens_probes.results.result import Result
 
 __all__ = ["headline", "write_report"]
 
-_LONG_TABLES = ("samples", "tokens", "perplexity")  # Too long to be worth reading in a page.
+# These are too long to be worth reading in a page, or are shown in another way.
+_LONG_TABLES = ("samples", "tokens", "perplexity", "preview")
+_MOST_TOKENS_UNFOLDED = 400
 _MOST_INTERVENTIONS = 6  # A longer list is shown only among the settings.
 
 
@@ -31,7 +33,8 @@ def write_report(
 ) -> Path:
     """Write results as one HTML file that needs no network.
 
-    The page says what was run, then the findings, the warnings, and how to repeat it.
+    The page says what was run, then the findings, the warnings, and how to repeat it. Each
+    finding comes with the first example of each task, token by token as the model was fed it.
 
     Args:
         results: Each result under its heading.
@@ -90,6 +93,7 @@ def _section(name: str, result: Result) -> dict[str, Any]:
         "figures": [_figure(result, view) for view in figures.views(result)],
         "headline": kind.headline(result, summary),
         "prompts": pages.marked_prompts(result),
+        "preview": _preview(result),
         "summary": summary,
         "tables": {
             key: table
@@ -98,6 +102,14 @@ def _section(name: str, result: Result) -> dict[str, Any]:
         },
         "settings": json.dumps(result.meta, indent=1, default=str, ensure_ascii=False),
     }
+
+
+def _preview(result: Result) -> dict[str, Any] | None:
+    """None for a result that has no preview, such as one that an earlier release stored."""
+    if "preview" not in result.tables:
+        return None
+    tokens = result.tables["preview"]
+    return {"html": previews.as_html(tokens), "is_short": len(tokens) <= _MOST_TOKENS_UNFOLDED}
 
 
 def _interventions(result: Result) -> list[str]:

@@ -71,10 +71,13 @@ def with_defaults(entry: Entry) -> Entry:
 
 
 def call(entry: Entry, model: Any, options: Mapping[str, Any]) -> Any:
-    """Call the entry's function. It gets the model and the run options only if it takes them."""
+    """Call the entry's function. It gets the model and the run options only if it takes them.
+
+    A run option in the entry itself comes before the one in `options`.
+    """
     arguments = {key: value for key, value in entry.items() if key != "kind"}
     if "model" in parameters(entry):
         arguments["model"] = model
     if "options" in parameters(entry):
-        arguments |= options
+        arguments = {**options, **arguments}
     return FUNCTIONS[entry["kind"]](**arguments)

@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
 from lens_probes import arguments
+from lens_probes.data.chat import checked_options
 from lens_probes.data.tasks import load_task
 from lens_probes.interventions.pruning.methods import METHODS
 from lens_probes.models.loading import load_model
@@ -31,7 +32,8 @@ _SECTIONS = {
     "interventions": dict[str, Entry],
     "analyses": dict[str, Entry],
 }
-_RUN_OPTIONS = {"bos": bool, "batch_tokens": int, "fast": bool}
+_CHAT_OPTIONS = {"chat_options": dict[str, Any] | Literal[False]}
+_RUN_OPTIONS = {"bos": bool, "batch_tokens": int, "fast": bool, **_CHAT_OPTIONS}
 _LIMITS = {
     "permutations": arguments.MAX_PERMUTATIONS,
     "random_draws": arguments.MAX_RANDOM_DRAWS,
@@ -78,7 +80,7 @@ def _check_sections(study: Entry) -> None:
 
 def _check_models(models: list[Entry]) -> None:
     for index, model in enumerate(models):
-        where, extra = f"models[{index}]", {"name": str, "label": str}
+        where, extra = f"models[{index}]", {"name": str, "label": str, **_CHAT_OPTIONS}
         _check_arguments(where, model, load_model, skip=["name_or_folder"], extra=extra)
         if "name" not in model:
             raise ValueError(f"{where}.name is missing.")
@@ -138,6 +140,11 @@ def _check_arguments(
     types = get_type_hints(function) | dict(extra) | _TYPES_IN_A_FILE
     for name, value in entry.items():
         _check_type(f"{where}.{name}", value, types[name])
+    if entry.get("chat_options"):
+        try:
+            checked_options(entry["chat_options"])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{where}.chat_options: {error}") from error
 
 
 def _check_known(where: str, given: Iterable[str], allowed: Collection[str]) -> None:

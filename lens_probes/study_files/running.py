@@ -60,8 +60,9 @@ def run_study(
     """
     study = Study(Path(path), models, limit)
     output = _Output(Path(out), study)
-    options = {"cache": cache or Path(out, "cache"), "client": client}
+    scaling = {"cache": cache or Path(out, "cache"), "client": client}
     for label, loading in study.models.items():
+        options = scaling | {"chat_options": study.chat_options.get(label)}
         for name, outcome in _run_analyses(study, loading, options):
             output.save(name, label, outcome)
         gc.collect()  # Free this model's memory before the next one loads.

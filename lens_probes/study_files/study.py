@@ -27,6 +27,8 @@ from lens_probes.study_files.parsing import locate, read_text
 from lens_probes.study_files.reading import read_study
 from lens_probes.study_files.shapes import Shape, check_entry
 
+_NOT_FOR_LOADING = ("name", "label", "chat_options")
+
 
 class Study:
     """A study that is ready to run. `models` and `limit` are as in `run_study`.
@@ -34,6 +36,7 @@ class Study:
     Attributes:
         text: The file's text.
         models: The arguments of `load_model`, by label.
+        chat_options: That run option, by the label of each model that sets it.
         interventions: Entries by name, with loaded tasks in place of their names.
         analyses: The same for the analyses.
     """
@@ -43,10 +46,14 @@ class Study:
         sections = read_study(path)
         self.home, self.limit, self.text = path.parent, limit, read_text(path)
         self.title: str = sections.get("title", path.stem)
+        self.chat_options: dict[str, Any] = {}
         if models:
             self.models: dict[str, Entry] = {name: {"name_or_folder": name} for name in models}
         else:
             self.models = dict(map(self._label_and_loading, sections["models"]))
+            for label, model in zip(self.models, sections["models"], strict=True):
+                if "chat_options" in model:
+                    self.chat_options[label] = model["chat_options"]
         for label, loading in self.models.items():
             _check_model(f"{path}, on {label}", loading, sections)
         self.tasks = {
@@ -58,7 +65,7 @@ class Study:
         self.analyses = {name: self._prepare(entry) for name, entry in sections["analyses"].items()}
 
     def _label_and_loading(self, model: Entry) -> tuple[str, Entry]:
-        loading = {key: value for key, value in model.items() if key not in ("name", "label")}
+        loading = {key: value for key, value in model.items() if key not in _NOT_FOR_LOADING}
         loading["name_or_folder"] = self._path_or_name(model["name"])
         return str(model.get("label", model["name"])), loading
 
@@ -94,6 +101,8 @@ class Study:
             path = locate(source, self.home)
             if path.suffix:
                 source = path
+        elif isinstance(source, list):  # TOML has no tuples for (prompt, answer).
+            source = [tuple(item) if isinstance(item, list) else item for item in source]
         limits = [limit for limit in (entry.get("limit"), self.limit) if limit is not None]
         arguments: Entry = entry | {"source": source, "limit": min(limits, default=None)}
         return load_task(**arguments, name=name)

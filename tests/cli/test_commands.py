@@ -62,6 +62,9 @@ def test_the_demo_and_check_run_on_any_model(run, folder_of):
         ("lens {} --limt 3", "--limit"),
         ("prune {} --method wand", "'wanda'"),
         ("compare {}", "--heads"),
+        ("preview {}", "--task"),
+        ("heads {} --limit 2 --whole-answer", "scores no answer"),
+        ("lens ./nowhere --base-model --chat-option a=1", "not both"),
         ("pathways {} --limit 9", "both classes"),
         ("run none.toml", "no study file"),
         pytest.param("run " + "x" * 300, "no study file", id="a long name"),
@@ -151,3 +154,16 @@ def test_a_command_reuses_our_own_folder_also_the_releases(run, folder_of):
     for limit in (2, 3):
         assert run(f"lens {folder_of('llama')} --limit {limit} --out here")[0] == 0
         assert lp.load_result("here").rows["example"].nunique() == limit
+
+
+def test_preview_shows_the_columns_and_the_tokens(run, folder_of):
+    Path("own.csv").write_bytes("The capital,of Peru is,Lima,é\nMary,went,to,é\n".encode("cp1252"))
+    line = f"preview {folder_of('llama')} --task own.csv --no-header --limit 1 "
+    line += "--column prompt=0 --column prompt=1 --column answers=2"
+    code, out, _ = run(f"{line} --bos")
+    assert code == 0 and "prompt: '0', '1'\n  answers: '2'\n  unused: '3'" in out
+    assert "prompt: <s>|The|·capital|\\n|" in out and "scored: ·Lima" in out
+    assert out.count("scored:") == out.count("read as cp1252") == 1
+    out = run(f"{line} --no-bos --no-space --encoding cp1252")[1]
+    assert "prompt: The|·capital" in out and "scored: L" in out and "Warning" not in out
+    assert not Path("out").exists()

@@ -18,9 +18,22 @@ RECORDED = (
     *("logit_lens", "evaluate", "perplexity", "inspect_pruning", "sweep_heads", "search_heads"),
     *("compare", "pathways"),
 )
+ANALYSES = ("lens", "evaluate", "prune", "heads", "compare", "pathways")
 STANDARD = ["boolq", "rte", "winogrande", "arc_challenge", "openbookqa"]
 
 DATA = "--task own.csv --limit 2 --column prompt=Frage --template 'Q:\\n{prompt}'"
+# What the other lines leave out. `test_options_for_reading_and_chats` runs these.
+READING = "--column prompt=0 --column prompt=1 --column answers=2 --column key= --no-header --chat "
+READING += "--template '{prompt}:' --no-space --encoding cp1251 --split rows --answer-format text"
+CHATTING = {
+    "--chat-option enable_thinking=False --chat-option n=2 --chat-option strftime_now=2025-01-31": {
+        "enable_thinking": False,
+        "n": 2,
+        "strftime_now": "2025-01-31",
+    },
+    "--base-model": False,
+    "": None,
+}
 PRUNING = "--sparsity 2:4 --calibration own.txt --samples 3 --length 8"
 ABLATION = "--ablation mean --site q --reference ioi_abc"
 LOADING = "--backend hooked --device cpu --dtype float16"
@@ -31,7 +44,7 @@ LINES = {
     "evaluate": f"{DATA} {EDITS}",
     "prune": f"--task ioi --limit 2 --method wanda {PRUNING} --text own.txt --max-windows 7 "
     "--inspect --save export",
-    "heads": f"{DATA} --chat {ABLATION} --metric prob --screen 5 --k 3",
+    "heads": f"{DATA} --chat {ABLATION} --metric prob --whole-answer --screen 5 --k 3",
     "compare": "--task ioi --limit 3 --heads a=0.1,2.3 --prompts b=own.csv --prompt-limit 2 "
     "--column prompt=Frage --template 'Q:\\n{prompt}' --chat --metric kl --screen 5 --max-heads 2 "
     f"--mean dataset --random-draws 7 --prune wanda {PRUNING}",
@@ -40,6 +53,7 @@ LINES = {
 LINES = {name: f"{line} {LOADING} {SCALING}" for name, line in LINES.items()} | {
     "demo": "--out here --device cpu",
     "check": LOADING,
+    "preview": f"{DATA} --bos {LOADING}",
     "run": f"--model a --model b --limit 3 {SCALING}",
 }
 
@@ -101,11 +115,17 @@ def mean_at_q(heads):
 def test_the_lines_here_use_every_option():
     for name, command in typer.main.get_command(app).commands.items():
         words = {*LINES[name].split(), "--dry-run"}  # That one is tested with the estimate.
-        options = [option.opts for option in command.params if option.opts[0].startswith("-")]
+        if name in (*ANALYSES, "preview"):
+            words.update(READING.split(), " ".join(CHATTING).split())
+        options = [
+            option.opts + option.secondary_opts
+            for option in command.params
+            if option.opts[0].startswith("-")
+        ]
         assert [flags for flags in options if not words & set(flags)] == [], name
 
 
-@pytest.mark.parametrize("name", ["lens", "evaluate", "prune", "heads", "compare", "pathways"])
+@pytest.mark.parametrize("name", ANALYSES)
 def test_loading_scaling_and_pruning_options(calls, name):
     made = calls(name)
     (loading,) = made["load_model"]
@@ -157,7 +177,7 @@ def test_heads(calls):
     for call in (made["sweep_heads"][0], made["search_heads"][0]):
         assert list(call["examples"][0]) == own_task(template="Q:\n{prompt}", chat=True)
         assert repr(call["ablate"](["1.1"])) == mean_at_q(["1.1"])
-        holds(call, metric="prob", screen=5)
+        holds(call, metric="prob", scoring="whole_answer", screen=5)
     holds(made["search_heads"][0], k=3, held_out=0.25)
     plain = calls("heads", "")
     assert not plain["search_heads"]
@@ -220,3 +240,28 @@ def test_check_and_demo(calls, monkeypatch):
 def test_the_device_auto_spreads_the_model(calls, name):
     (call,) = calls(name, "--device auto")["load_model"]
     assert call["device_map"] == "auto" and call.get("device") is None
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_options_for_reading_and_chats(calls, monkeypatch, name):
+    loaded = {}
+
+    def load_task(source, **options):
+        loaded[source] = options
+        return lp.Task(source, [lp.Example("Peru has", ["Lima"])])
+
+    monkeypatch.setattr(lp, "load_task", load_task)
+    source = "--prompts mine.json" if name == "compare" else "--task mine.json"
+    for line, chat_options in CHATTING.items():
+        made = calls(name, f"{source} {READING} {line}")
+        work = [call for function in (*RECORDED, "prune") for call in made[function]]
+        assert work and all(call["chat_options"] == chat_options for call in work)
+    options = loaded["mine.json"]
+    holds(options, columns={"prompt": ["0", "1"], "answers": "2", "key": []}, header=False)
+    holds(options, chat=True, space=False, encoding="cp1251", split="rows", answer_format="text")
+    holds(options, template=None if name == "pathways" else "{prompt}:")
+
+
+def test_compare_says_when_the_reading_options_have_no_effect(calls):
+    with pytest.warns(UserWarning, match="concern --prompts"):
+        calls("compare", "--heads 0.1 --no-space")

@@ -157,5 +157,7 @@ def test_gpt2_has_the_greater_than_years_only_without_the_space():
     ]
     pairs = [(p, model.tokenizer.decode([model(p)[0, -1].argmax().item()])) for p in prompts]
     for space, expected in ((False, 16), (None, 0)):
-        rows = lp.logit_lens(model, lp.load_task(pairs, space=space)).rows
+        result = lp.logit_lens(model, lp.load_task(pairs, space=space))
+        rows = result.rows
+        assert any("Pass space=False" in line for line in result.warnings) == (space is None)
         assert (rows.loc[rows["layer"] == rows["layer"].max(), "rank"] == 1).sum() == expected

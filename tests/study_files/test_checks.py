@@ -335,3 +335,43 @@ def test_our_own_output_is_replaced_also_the_releases(study):
         study(LENS, limit=limit)
         assert lp.load_result("out/lens").rows["example"].nunique() == limit
     assert Path("out/notes.txt").read_text() == "mine"
+
+
+def test_a_damaged_study_file_is_refused_and_an_assumed_encoding_named(study):
+    with pytest.warns(UserWarning, match="read as cp1252"):
+        study(f'title = "Größe"\n{LENS}', encoding="cp1252", limit=2)
+    Path("s.toml").write_bytes("# Größe\n".encode() + Path("s.toml").read_bytes())
+    with pytest.raises(ValueError, match=r"s\.toml: it is UTF-8, but .* line 3"):
+        lp.run_study("s.toml", "out")
+
+
+def test_a_study_takes_the_general_options(study, folder_of):
+    Path("rows.csv").write_bytes("Zürich,until 18,24\nKöln,until 19,01\n".encode("mac_roman"))
+    body = """
+    tasks.pairs = { source = [["Peru has", "Lima"]] }
+    [tasks.years]
+    source = "rows.csv"
+    columns = { prompt = [0, 1], answers = 2, key = [] }
+    header = false
+    space = false
+    encoding = "mac_roman"
+    [analyses]
+    heads = { kind = "sweep_heads", examples = "years", metric = "loss", scoring = "whole_answer" }
+    asked = { kind = "generate", examples = "pairs", ask = "question", max_new_tokens = 2 }
+    [analyses.dated]
+    kind = "logit_lens"
+    examples = "pairs"
+    chat_options = { strftime_now = 2025-01-31 }
+    """
+    results = study(body, f"{{ name = '{folder_of('llama')}', chat_options = false }}")
+    tokens = results["heads"].tables["preview"]
+    assert "".join(tokens["token"]).endswith("rich\nuntil 1824")
+    assert "".join(tokens["token"][tokens["role"] == "scored"]) == "24"
+    assert "".join(results["asked"].tables["preview"]["token"]).endswith("Q: Peru has\nA:")
+    assert results["dated"].meta["runs"][0]["chat_options"]["strftime_now"] == "2025-01-31"
+
+
+@pytest.mark.parametrize("value", ["true", "{ strftime_now = 'today' }", "{ tokenize = true }"])
+def test_wrong_chat_options_show_before_any_work(study, no_work, value):
+    with pytest.raises(ValueError, match=r"analyses\.lens\.chat_options"):
+        study(f"{LENS}chat_options = {value}")

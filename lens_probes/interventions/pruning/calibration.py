@@ -20,6 +20,8 @@ from lens_probes.models.matrices import Slot
 from lens_probes.models.network import Network, Stop
 from lens_probes.models.weights import swapped
 
+FEWEST_TOKENS = 128  # Of calibration text, for any method that reads it.
+
 
 def windows(
     runner: Runner, source: Any, samples: int, length: int | None, seed: int
@@ -49,6 +51,20 @@ def windows(
     return torch.tensor(
         [ids[start : start + length] for ids, start in zip(chosen, starts, strict=True)]
     )
+
+
+def size_doubts(net: Network, tokens: Int[Tensor, "sample pos"], method: str) -> list[str]:
+    """A warning if the text is too short for the method's statistics to mean much."""
+    n_tokens, needed = tokens.unique(dim=0).numel(), FEWEST_TOKENS
+    if method == "sparsegpt":  # With fewer tokens than inputs, no Hessian has full rank.
+        needed = max(needed, net.cfg.d_model)
+    if n_tokens >= needed:
+        return []
+    return [
+        f"The calibration text has only {n_tokens} token(s) in distinct windows. On this model "
+        f"{method} needs {needed} at the very least, and the papers use 128 windows of 2,048. Pass "
+        "calibration='c4' or a longer text, and raise samples and length if you lowered them."
+    ]
 
 
 def _check_token_ids(net: Network, ids: Tensor) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, at_least, at_most, one_of
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
-from lens_probes.interventions.pruning.calibration import Stream, windows
+from lens_probes.interventions.pruning.calibration import Stream, size_doubts, windows
 from lens_probes.interventions.pruning.methods import METHODS, PRUNERS, Method, Pruner
 from lens_probes.interventions.pruning.pruners import Sparsity
 from lens_probes.interventions.pruning.targets import choose_targets
@@ -52,7 +52,8 @@ def prune(
 
     Args:
         calibration: `"c4"` (the authors' choice, and the default), `"wikitext2"`, a file, a list
-            of texts, or token ids as `[sample, pos]`. Magnitude pruning needs none.
+            of texts, or token ids as `[sample, pos]`. Magnitude pruning needs none. Under 128
+            tokens get a warning, as do fewer than the model's width for SparseGPT.
         sparsity: A fraction, or `"2:4"` for two zeros in every four inputs. A mapping sets it per
             layer (`3`) or matrix (`"mlp.out"`, `"3.attn.*"`): the last match counts, and what no
             key matches stays dense.
@@ -95,6 +96,8 @@ def prune(
 
     with runner.net.evaluating(), _full_precision():
         matrices, notes = _prune_blocks(runner, method, targets, tokens, damping)
+    if tokens is not None:
+        notes += size_doubts(runner.net, tokens, method)
     pruned = Weights.of(runner.net, matrices, settings, tuple(notes))
     for note in pruned.notes:
         warnings.warn(note, stacklevel=3)

@@ -74,7 +74,10 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
         ablation_effect=np.vstack(lost),
     )
     settings = {"ablation": "zero, at the last prompt token"}
-    return record("attribution", rows, runner, tasks, {}, settings, findings=_findings(rows))
+    findings, doubts = _findings(rows), effects.doubts()
+    return record(
+        "attribution", rows, runner, tasks, {}, settings, findings=findings, doubts=doubts
+    )
 
 
 def _mlp_layers(net: Network) -> list[int]:

@@ -25,7 +25,9 @@ from lens_probes.engine.scoring import divergence
 from lens_probes.head import Head
 from lens_probes.interventions.conditions import InterventionLike, as_condition
 from lens_probes.jobs.pieces import compute
-from lens_probes.readouts.lens import candidates
+from lens_probes.readouts.candidates import Candidates, Scoring, candidates
+from lens_probes.readouts.doubts import first_token_doubts, joining_doubts
+from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.likelihood import likelihoods, scorable
 from lens_probes.readouts.record import example_index, long_form, name_of
 from lens_probes.studies.heads import angles
@@ -59,6 +61,7 @@ class Effects:
         ablate: Ablation,
         *,
         rank: int = 1,
+        scoring: Scoring = "first_token",
     ) -> None:
         if not callable(ablate):
             raise TypeError(
@@ -67,6 +70,7 @@ class Effects:
             )
         if not callable(metric):
             one_of("metric", metric, ("kl", "angle", *_SCORED))
+        _check_scoring(scoring, metric)
         at_least(1, rank=rank)
         if not runner.net.heads:
             raise ValueError(f"{runner.net.name} has no attention heads.")
@@ -74,9 +78,18 @@ class Effects:
         self.rank, self.name = rank, name_of(metric).replace("<lambda>", "custom")
         self.base: Condition = ()
         self._index = example_index(tasks)
+        self._whole = scoring == "whole_answer"
+        self._candidates: list[Candidates] = []
         if metric in _SCORED:
             scorable(tasks)
-        self._by_example = [self._items_of(example, label) for example, label in labelled(tasks)]
+            self._candidates = [
+                candidates(runner.encoder, example, label, whole=self._whole)
+                for example, label in labelled(tasks)
+            ]
+            self._by_example = list(map(self._scored_items, self._candidates))
+        else:
+            self._by_example = [[prompt] for prompt in runner.encoder.prompts(tasks)]
+        note_fed(runner, self.items)
         # Which of each example's items is its rival. The first measurement settles any choice.
         self._rivals: list[int] | None = None
         if all(len(items) <= 2 for items in self._by_example):
@@ -90,6 +103,15 @@ class Effects:
     @property
     def items(self) -> list[Item]:
         return [item for items in self._by_example for item in items]
+
+    def doubts(self) -> list[str]:
+        """Warnings about how the answers are scored. There are none if the metric scores none."""
+        if self.metric not in _SCORED:
+            return []
+        doubts = joining_doubts(self.runner, self.tasks)
+        if not self._whole:
+            doubts += first_token_doubts(self.runner.encoder, self.tasks, self._candidates)
+        return doubts
 
     def on_top_of(self, base: Condition) -> Effects:
         """The same with an intervention in force throughout. The rivals stay the intact model's."""
@@ -136,7 +158,8 @@ class Effects:
             values = (level + second_order + change[..., 1:].sum(-1)).clip(min=0)
             return self._rows(np.vstack([np.zeros_like(level), values]))
         contrasts = self._contrasts() if self.metric == "logit_diff" else []
-        level, change = self._slopes(contrasts or self.items, ablated, objective="log_prob")
+        objective = "contrast" if contrasts else "log_prob"
+        level, change = self._slopes(contrasts or self.items, ablated, objective=objective)
         values = np.vstack([level, level + change[..., 0]])
         return self._rows(values if contrasts else self.from_log_probs(values))
 
@@ -153,18 +176,17 @@ class Effects:
             self._rivals = [1 + int(of_example[1:].argmax()) for of_example in clean]
         return log_prob[:, golds] - log_prob[:, golds + self._rivals]
 
-    def _items_of(self, example: Example, label: str) -> list[Item]:
-        if self.metric not in _SCORED:
-            return [self.runner.encoder.prompt(example, label)]
-        answers, rivals = candidates(self.runner.encoder, example, label)
+    def _scored_items(self, of_example: Candidates) -> list[Item]:
+        gold, rivals = of_example.answers[0], of_example.rivals
         if self.metric != "logit_diff":
-            return answers[:1]
+            return [gold]
         if not rivals:
             raise ValueError(
-                "logit_diff needs a wrong choice that starts with another token than the "
-                f"answer, and {label} has none. Give it choices, or use 'prob'."
+                "logit_diff needs a wrong choice that starts with another token than the answer, "
+                f"and {gold.label} has none. Give it choices, or use 'prob'. Where the choices "
+                "differ only later, a sweep or a search takes scoring='whole_answer'."
             )
-        return answers[:1] + rivals
+        return [gold, *rivals]
 
     def _settle_rivals(self) -> list[int]:
         if self._rivals is None:
@@ -203,11 +225,12 @@ class Effects:
     def _contrasts(self) -> list[Item]:
         """An item per example that holds its answer and its rival, which halves the gradient pass.
 
-        There are none if any two are read at different places, as after a bare space token.
+        There are none if any two are fed different tokens, as after a bare space token, or are
+        scored at several.
         """
         rivals = self._settle_rivals()
         pairs = [(items[0], items[rivals[index]]) for index, items in enumerate(self._by_example)]
-        if any(gold.ids != rival.ids for gold, rival in pairs):
+        if any(gold.ids != rival.ids or len(gold.reads) > 1 for gold, rival in pairs):
             return []
         return [
             replace(gold, reads=gold.reads * 2, targets=gold.targets + rival.targets)
@@ -233,6 +256,15 @@ class Effects:
             low=bounds[:, 0],
             high=bounds[:, 1],
             n_prompts=len(clean),
+        )
+
+
+def _check_scoring(scoring: Scoring, metric: Metric) -> None:
+    one_of("scoring", scoring, ("first_token", "whole_answer"))
+    if scoring == "whole_answer" and metric not in _SCORED:
+        raise ValueError(
+            f"scoring='whole_answer' needs one of the metrics {', '.join(_SCORED)}. "
+            f"{name_of(metric)} is read at the last prompt token, and scores no answer."
         )
 
 

@@ -31,15 +31,15 @@ def slopes(
     items: Sequence[Item],
     plans: Sequence[Plan],
     *,
-    objective: Literal["log_prob", "kl", "projection"],
+    objective: Literal["log_prob", "contrast", "kl", "projection"],
     from_clean: bool = False,
     directions: np.ndarray | None = None,
 ) -> Arrays:
     """The first-order `change` of k objectives, as `[plan, item, head, k]`, and their `level`.
 
     The first plan is the starting point. Each other adds the ablation of all heads of one layer,
-    whose outputs do not depend on each other. For an item with two targets, `"log_prob"` is that
-    of the first minus that of the second.
+    whose outputs do not depend on each other. `"log_prob"` is summed over an item's targets.
+    `"contrast"` is that of the first of its two targets minus that of the second.
     """
     net, route = runner.net, runner.route(plans)
     if route.own_head or not runner.checks.replays():
@@ -119,10 +119,11 @@ def _objectives(
         return projections, list(projections.sum(0))
     logits = net.unembed(final)
     log_probs = logits.log_softmax(-1)
-    if objective == "log_prob":
+    if objective in ("log_prob", "contrast"):
         targets = [token for item in batch.items for token in item.targets]
-        signs = torch.tensor([(-1) ** i for item in batch.items for i in range(len(item.targets))])
-        chosen = signs * log_probs[range(len(targets)), targets].cpu()
+        chosen = log_probs[range(len(targets)), targets].cpu()
+        if objective == "contrast":
+            chosen = chosen * torch.tensor([1, -1]).repeat(len(batch.items))
         return torch.zeros(len(batch.items)).index_add(0, batch.read_item, chosen), [chosen.sum()]
     # Random signs scaled by √p, less their mean under p, have the Fisher matrix as covariance.
     probs = log_probs.detach().exp()

@@ -17,6 +17,7 @@ from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head
 from lens_probes.interventions.heads import scale_heads
 from lens_probes.models.network import Model
+from lens_probes.readouts.candidates import Scoring
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
 from lens_probes.studies.heads.effects import Ablation, Effects, Metric
@@ -58,6 +59,7 @@ def search_heads(
     k: int,
     ablate: Ablation = scale_heads,
     metric: Metric = "kl",
+    scoring: Scoring = "first_token",
     direction: Literal["damage", "improve"] = "damage",
     screen: int | None = None,
     held_out: Any = None,
@@ -70,7 +72,7 @@ def search_heads(
 
     Each round ablates the group plus each other head, scores that against the intact model, and
     keeps the best. Rows: `condition` (`"found"` or `"random"`), `split, n_heads, task, example,
-    value, clean`. `ablate`, `metric`, `screen` and `rank` are as in `sweep_heads`.
+    value, clean`. `ablate`, `metric`, `scoring`, `screen` and `rank` are as in `sweep_heads`.
 
     Args:
         k: How many heads to find.
@@ -91,7 +93,7 @@ def search_heads(
     runner = Runner(model, **options)
     splits = _split(as_tasks(examples), held_out, seed)
     effects = {
-        name: Effects(runner, split.tasks, metric, ablate, rank=rank)
+        name: Effects(runner, split.tasks, metric, ablate, rank=rank, scoring=scoring)
         for name, split in splits.items()
     }
 
@@ -110,6 +112,7 @@ def search_heads(
 
     settings = {
         "metric": effects["search"].name,
+        "scoring": scoring,
         "direction": direction,
         "screen": screen,
         "rank": rank,
@@ -125,6 +128,7 @@ def search_heads(
         settings,
         tables={"heads": pd.DataFrame(search.heads)},
         findings=_findings(rows, search.heads, effects["search"].name),
+        doubts=_doubts(effects),
     )
 
 
@@ -216,7 +220,17 @@ def _select(tasks: list[Task], masks: list[np.ndarray]) -> _Split:
 
 def _tasks_for_the_record(splits: dict[str, _Split]) -> list[Task]:
     held_out = splits["held_out"].tasks if "held_out" in splits else []
-    return splits["search"].tasks + [Task(f"{task.name} (held out)", task) for task in held_out]
+    renamed = [Task(f"{task.name} (held out)", task, warnings=task.warnings) for task in held_out]
+    return splits["search"].tasks + renamed
+
+
+def _doubts(effects: dict[str, Effects]) -> list[str]:
+    """The held-out examples' are left out where they come from the tasks that were searched on."""
+    searched = {task.name for task in effects["search"].tasks}
+    doubts = effects["search"].doubts()
+    if "held_out" in effects and any(t.name not in searched for t in effects["held_out"].tasks):
+        doubts += effects["held_out"].doubts()
+    return doubts
 
 
 def _findings(rows: pd.DataFrame, heads: list[Head], metric: str) -> list[str]:

@@ -14,6 +14,7 @@ from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head, Heads, as_heads
 from lens_probes.interventions.heads import scale_heads
 from lens_probes.models.network import Model
+from lens_probes.readouts.candidates import Scoring
 from lens_probes.readouts.record import record
 from lens_probes.results import kinds
 from lens_probes.results.result import Result
@@ -28,6 +29,7 @@ def sweep_heads(
     *,
     ablate: Ablation = scale_heads,
     metric: Metric = "kl",
+    scoring: Scoring = "first_token",
     screen: int | None = None,
     heads: Heads | None = None,
     rank: int = 1,
@@ -46,6 +48,9 @@ def sweep_heads(
             degrees, one value for the whole set. Neither needs answers. `"logit_diff"`, `"prob"`
             and `"loss"` concern the gold answer's first token. Or a function
             `fn(clean_log_probs, edited_log_probs, examples)` that returns a value per example.
+        scoring: With `"whole_answer"`, those three metrics feed the answer and concern all of its
+            tokens: `"prob"` is the product of their probabilities, `"loss"` the sum of their
+            losses, and `"logit_diff"` the difference of two answers' log-probabilities.
         screen: Estimate all heads from one gradient pass, then measure only this many, the
             most promising. The others are marked `estimated`, and can be far off.
         heads: Sweep only these.
@@ -59,13 +64,12 @@ def sweep_heads(
     tasks, runner = as_tasks(examples), Runner(model, **options)
     swept = runner.net.heads if heads is None else sorted(as_heads(heads))
     runner.net.check_heads(swept)
-    effects = Effects(runner, tasks, metric, ablate, rank=rank)
+    effects = Effects(runner, tasks, metric, ablate, rank=rank, scoring=scoring)
     # The record shows one head's intervention, which stands for them all.
     conditions = {f"each head, as {swept[0]}": effects.condition(swept[:1])}
-    settings = {"metric": effects.name, "screen": screen, "rank": rank}
-    result = record(
-        "sweep", sweep_rows(effects, swept, screen), runner, tasks, conditions, settings
-    )
+    settings = {"metric": effects.name, "scoring": scoring, "screen": screen, "rank": rank}
+    rows = sweep_rows(effects, swept, screen)
+    result = record("sweep", rows, runner, tasks, conditions, settings, doubts=effects.doubts())
     result.findings.extend(kinds.findings(result))
     return result
 

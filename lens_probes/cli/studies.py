@@ -1,0 +1,176 @@
+"""The commands that run a study: `heads`, `compare`, `pathways` and `run`."""
+
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import lens_probes as lp
+from lens_probes.arguments import MAX_RANDOM_DRAWS
+from lens_probes.cli import options as o
+from lens_probes.cli import running, values
+from lens_probes.cli.groups import Ablating, Pruning, Reading
+from lens_probes.cli.running import Job, Results, reporting
+from lens_probes.studies.pathway.settings import CONTROLS
+
+
+@reporting
+def heads(
+    job: Job,
+    *,
+    task: o.Tasks = None,
+    limit: o.Limit = None,
+    reading: Reading,
+    ablating: Ablating,
+    metric: o.Metric = "kl",
+    whole_answer: o.WholeAnswer = False,
+    screen: o.Screen = None,
+    k: Annotated[
+        int | None,
+        Option(
+            "--k", "-k", min=1, help="Also search for a group of k heads, with a quarter held out."
+        ),
+    ] = None,
+) -> Results:
+    """Ablate each head alone and rank them, on your prompts (or 64 of IOI)."""
+    search_heading = "Group search"
+    if k:
+        running.check_output(job.folder, [search_heading])
+    if not task:
+        task, limit = ["ioi"], limit or 64
+    tasks = reading.tasks(task, limit)
+    settings: dict[str, Any] = {
+        "ablate": ablating.function(tasks),
+        "metric": metric,
+        "scoring": values.scoring(whole_answer),
+        "screen": screen,
+    } | job.options
+    results = {"Each head alone": lp.sweep_heads(job.model, tasks, **settings)}
+    if k:
+        results[search_heading] = lp.search_heads(job.model, tasks, k=k, held_out=0.25, **settings)
+    return results
+
+
+@reporting
+def compare(
+    job: Job,
+    *,
+    task: o.Tasks = None,
+    limit: o.Limit = None,
+    heads: Annotated[
+        list[str] | None, Option(metavar="NAME=9.6,9.9", help="A series of heads, in order.")
+    ] = None,
+    prompts: Annotated[
+        list[str] | None, Option(metavar="NAME=FILE", help="Prompts to search for a series on.")
+    ] = None,
+    prompt_limit: Annotated[
+        int | None, Option(min=1, help="Use the first prompts of each set.")
+    ] = None,
+    reading: Reading,
+    metric: o.Metric = "angle",
+    screen: o.Screen = None,
+    max_heads: Annotated[int, Option(min=1, help="The most heads to ablate.")] = 5,
+    mean: Annotated[
+        str, Option(help="The mean is over the layer's heads, or over a dataset.")
+    ] = "heads",
+    random_draws: Annotated[
+        int, Option(min=0, max=MAX_RANDOM_DRAWS, help="Random series for the band.")
+    ] = 4,
+    prune: o.Prune = None,
+    pruning: Pruning,
+) -> Results:
+    """Ablated heads against Wanda and SparseGPT. The options for reading data concern --prompts."""
+    from lens_probes.studies.comparison import STANDARD_TASKS
+
+    if not heads and not prompts:
+        raise ValueError("Give --heads NAME=9.6,9.9, or --prompts NAME=FILE to search on.")
+    if not prompts and reading != Reading():
+        warnings.warn(
+            "The options for reading data concern --prompts, and have no effect here. A study "
+            "file can set them for each task.",
+            stacklevel=1,
+        )
+    head_lists = values.named(heads, "--heads", default_name=lambda _: "heads")
+    sources = values.named(prompts, "--prompts", default_name=lambda source: Path(source).stem)
+    prompt_sets = {
+        name: reading.tasks([source], prompt_limit)[0] for name, source in sources.items()
+    }
+    tasks = Reading().tasks(task or STANDARD_TASKS, limit)
+    series = {name: job.heads(text) for name, text in head_lists.items()}
+    pruned = job.pruned(prune or ["wanda", "sparsegpt"], pruning)
+    settings: dict[str, Any] = {
+        "max_heads": max_heads,
+        "mean": mean,
+        "metric": metric,
+        "screen": screen,
+        "random_draws": random_draws,
+    } | job.options
+    result = lp.compare(
+        job.model, tasks, heads=series, prompts=prompt_sets, pruning=pruned, **settings
+    )
+    return {"Ablation against pruning": result}
+
+
+@reporting
+def pathways(
+    job: Job,
+    *,
+    task: o.Tasks = None,
+    limit: o.Limit = None,
+    reading: Reading,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 12,
+    controls: Annotated[
+        str, Option(help="Which of the paper's controls to run, with commas between.")
+    ] = ",".join(CONTROLS),
+) -> Results:
+    """Q- and A-anchored pathways with their controls, on questions (capital_questions unless given)."""
+    # The study poses the bare questions itself, so the template goes to it.
+    tasks = replace(reading, template=None).tasks(task or ["capital_questions"], limit)
+    return {
+        "Pathways": lp.pathways(
+            job.model,
+            tasks,
+            template=values.template(reading.template),
+            max_new_tokens=max_new_tokens,
+            controls=controls.replace(",", " ").split(),
+            **job.options,
+        )
+    }
+
+
+def run(
+    study: Annotated[Path, Argument(help="A study file, in TOML.")],
+    out: o.Out = None,
+    model: Annotated[
+        list[str] | None, Option(help="Run this model in place of the file's.")
+    ] = None,
+    limit: o.Limit = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only print the work, with time and memory estimates.")
+    ] = False,
+    cache: o.Cache = None,
+    workers: o.Workers = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Run a whole study. Run it again to resume."""
+    from lens_probes.jobs.workers import cluster
+    from lens_probes.study_files.estimate import estimate
+    from lens_probes.study_files.study import Study
+
+    if dry_run:
+        table = estimate(Study(study, model or (), limit))
+        print(table.to_string(index=False, float_format="{:.1f}".format))
+        print(
+            f"Estimate: {table['minutes'].sum():.1f} minutes in one process, and "
+            f"{table['memory_gb'].max():.1f} GB of memory."
+        )
+        return
+    folder = out or Path("out", study.stem)
+    running.check_output(folder)
+    with cluster(workers, scheduler) as client:
+        results = lp.run_study(
+            study, folder, models=model or (), limit=limit, cache=cache, client=client
+        )
+    running.show(results, folder)

@@ -122,8 +122,14 @@ def pathways(
     reading: Reading,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 12,
     controls: Annotated[
-        str, Option(help="Which of the paper's controls to run, with commas between.")
+        str,
+        Option(
+            help="Which of the paper's controls to run, with commas between. There is also random_patching."
+        ),
     ] = ",".join(CONTROLS),
+    balance: Annotated[
+        bool, Option("--balance", help="Keep as many wrong answers as right ones.")
+    ] = False,
 ) -> Results:
     """Q- and A-anchored pathways with their controls, on questions (capital_questions unless given)."""
     # The study poses the bare questions itself, so the template goes to it.
@@ -135,6 +141,7 @@ def pathways(
             template=values.template(reading.template),
             max_new_tokens=max_new_tokens,
             controls=controls.replace(",", " ").split(),
+            balance=balance,
             **job.options,
         )
     }

@@ -16,7 +16,12 @@ from lens_probes.engine.runner import Condition, Runner
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import identity, user_hooks
 from lens_probes.readouts.fed import preview_table
+from lens_probes.results.clusters import question_table
 from lens_probes.results.result import Result
+
+
+class FunctionName(str):
+    """The name of a user's function. It may equal a built-in option's, and must not pass for it."""
 
 
 def example_index(tasks: Sequence[Task]) -> pd.DataFrame:
@@ -68,9 +73,13 @@ def record(
         "versions": {"lens-probes": __version__}
         | {name: version(name) for name in ("transformer-lens", "transformers", "torch")},
     }
+    if isinstance(meta.get("metric"), FunctionName):
+        meta |= {"metric": str(meta["metric"]), "custom_metric": True}
     tables = dict(tables or {})
     if (preview := preview_table(runner)) is not None:
         tables["preview"] = preview
+    if kind not in ("perplexity", "tokens"):  # Their rows are windows and positions of one text.
+        tables["questions"] = question_table(tasks, rows)
     prunings = [
         (name, intervention)
         for name, condition in conditions.items()
@@ -87,6 +96,11 @@ def record(
     # These were raised when the data were loaded.
     of_data = [f"{task.name}: {warning}" for task in tasks for warning in task.warnings]
     return Result(kind, rows, meta, tables, list(findings), [*of_data, *doubts, *notes])
+
+
+def metric_name(metric: Any) -> str:
+    name = name_of(metric).replace("<lambda>", "custom")
+    return FunctionName(name) if callable(metric) else name
 
 
 def name_of(function: Any) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -63,8 +63,12 @@ def curves(
     colour: str,
     dash: str | None = None,
     by: Sequence[str | None] = (),
+    decorate: Callable[[Canvas, int, pd.DataFrame, str], None] | None = None,
 ) -> go.Figure:
-    """Lines with bands. `colour` and `dash` are the columns that tell the lines apart."""
+    """Lines with bands. `colour` and `dash` are the columns that tell the lines apart.
+
+    `decorate` may add to each line, given the canvas, the panel, the line's rows and its colour.
+    """
     split = panel_columns(table, by)
     tables = panels(table, split)
     canvas = Canvas([title for title, _ in tables], *titles)
@@ -77,6 +81,8 @@ def curves(
         for key, line in panel_rows.groupby(line_columns, sort=False):
             name, style = ", ".join(map(str, key)), dashes.get(key[-1], "solid")
             canvas.curve(panel, line.sort_values(x), x, name, palette[key[0]], style)
+            if decorate is not None:
+                decorate(canvas, panel, line, palette[key[0]])
     if table[x].nunique() <= 13 and x != "sparsity":  # Few layers or heads: a tick for each.
         canvas.figure.update_xaxes(dtick=1)
     return canvas.figure

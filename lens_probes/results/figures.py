@@ -9,8 +9,9 @@ import plotly.graph_objects as go
 
 from lens_probes.public import public
 from lens_probes.results import kinds, storage
+from lens_probes.results.clusters import ClusterBy, clustered
 from lens_probes.results.kind import Measured, Plot
-from lens_probes.results.metrics import METRICS, metric
+from lens_probes.results.metrics import METRICS, metric, swept_metric
 
 _PANEL_COLUMNS = ["model", "task", "condition", "site", "split", "group", "detector"]
 
@@ -21,14 +22,18 @@ def views(result: Measured) -> list[str]:
     return [kind.metrics[0].name] if kind.views is None else kind.views(result)
 
 
-def draw(result: Measured, name: str | None, by: str | None) -> go.Figure:
-    kind, summary = kinds.named(result.kind), kinds.summarise(result)
+def draw(
+    result: Measured, name: str | None, by: str | None, cluster: ClusterBy = None
+) -> go.Figure:
+    kind, summary = kinds.named(result.kind), kinds.summarise(result, cluster)
     view = _view_named(name, result, summary)
     columns = list(summary.filter(_PANEL_COLUMNS))
     if by is not None and by not in columns:
         raise ValueError(f"by={by!r} is not a column to make panels of. Here those are {columns}.")
-    shown = next((each for each in kind.metrics if each.name == view), metric(view))
-    return kind.draw(Plot(result, summary, view, shown, by))
+    is_swept = view == result.meta.get("metric")
+    otherwise = swept_metric(result.meta) if is_swept else metric(view)
+    shown = next((each for each in kind.metrics if each.name == view), otherwise)
+    return kind.draw(Plot(clustered(result, cluster), summary, view, shown, by, cluster))
 
 
 def _view_named(name: str | None, result: Measured, summary: pd.DataFrame) -> str:

@@ -65,6 +65,8 @@ class _ProbeSettings(_Strict):
     max_new_tokens: int = Field(ge=1)
     labels: Literal["generated", "given"]
     bos: bool
+    chat_model: bool = True  # Release 0.1.0 recorded neither this nor the options.
+    chat_options: dict[str, Any] = {}
 
 
 class _ProbesIndex(Index):

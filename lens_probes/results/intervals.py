@@ -1,4 +1,4 @@
-"""95 % intervals. All are in closed form, so they do not depend on a seed or on the rows' order."""
+"""95 % intervals. None draws random numbers, so they do not depend on a seed or on the rows' order."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Real
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import optimize, stats
+from scipy.special import expit, logit
+
+from lens_probes.results.sizes import sample_sizes
 
 Bounds = tuple[Any, Any]  # The low and the high end: two numbers, or two arrays.
 Counts = Real[np.ndarray, "*case task"]
@@ -66,32 +69,60 @@ def _mean_of_tasks(
 
 
 def auroc(
-    labels: ArrayLike, scores: ArrayLike, minus: ArrayLike | None = None
+    labels: ArrayLike,
+    scores: ArrayLike,
+    minus: ArrayLike | None = None,
+    *,
+    cluster: ArrayLike | None = None,
 ) -> tuple[float, float, float]:
-    """The area under the ROC curve with DeLong's interval; or its paired lead over `minus`."""
+    """The area under the ROC curve with its interval; or its paired lead over `minus`.
+
+    The variance is DeLong's. An area's interval is taken on the logit scale, so it stays within
+    0 and 1 and reaches further toward 0.5. `cluster` numbers the examples that belong together.
+    """
     positive = np.asarray(labels, dtype=bool)
     if positive.all() or not positive.any():
         return np.nan, np.nan, np.nan
-    sides = _placements(positive, np.asarray(scores))
+    placements = _placements(positive, np.asarray(scores))
     if minus is not None:
-        sides = [
-            ours - theirs
-            for ours, theirs in zip(sides, _placements(positive, np.asarray(minus)), strict=True)
-        ]
-    value = float(sides[0].mean())
-    half = Z * np.sqrt(
-        sum(side.var(ddof=1) / len(side) if len(side) > 1 else np.nan for side in sides)
-    )
-    return (
-        value,
-        float(np.maximum(value - half, 0 if minus is None else -1)),
-        float(np.minimum(value + half, 1)),
-    )
+        placements -= _placements(positive, np.asarray(minus))
+    value = float(placements[positive].mean())
+
+    class_size = np.where(positive, positive.sum(), (~positive).sum())
+    influence = (placements - value) / class_size
+    worth = sample_sizes(influence, cluster).for_shares[0] / len(positive)
+    n_positive, n_negative = worth * positive.sum(), worth * (~positive).sum()
+    if min(n_positive, n_negative) <= 1:
+        return value, np.nan, np.nan
+    variance = placements[positive].var() / (n_positive - 1)
+    variance += placements[~positive].var() / (n_negative - 1)
+    half = Z * np.sqrt(variance)
+    if minus is not None:
+        return value, float(max(value - half, -1)), float(min(value + half, 1))
+    if half < 1e-12:  # The classes do not overlap, or all scores are equal.
+        return value, *_newcombe(value, n_positive, n_negative)
+    reach = half / (value * (1 - value))
+    return value, float(expit(logit(value) - reach)), float(expit(logit(value) + reach))
 
 
-def _placements(positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
-    """The share of negatives below each positive, and of positives above each negative."""
-    ranks = stats.rankdata(scores)
-    below = (ranks[positive] - stats.rankdata(scores[positive])) / (~positive).sum()
-    above = 1 - (ranks[~positive] - stats.rankdata(scores[~positive])) / positive.sum()
-    return [below, above]
+def _newcombe(value: float, n_positive: float, n_negative: float) -> tuple[float, float]:
+    """Newcombe's (2006) score interval for an AUROC, which needs no spread in the data."""
+
+    def excess(area: float) -> float:
+        others = (n_positive + n_negative) / 2 - 1
+        shape = 1 + others * ((1 - area) / (2 - area) + area / (1 + area))
+        variance = area * (1 - area) * shape / (n_positive * n_negative)
+        return (area - value) ** 2 - Z**2 * variance
+
+    low = optimize.brentq(excess, 0, value - 1e-9) if value > 0 else 0.0
+    high = optimize.brentq(excess, value + 1e-9, 1) if value < 1 else 1.0
+    return low, high
+
+
+def _placements(positive: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """For a positive, the share of negatives below it. For a negative, of positives above it."""
+    ranks, placements = stats.rankdata(scores), np.empty(len(scores))
+    placements[positive] = (ranks[positive] - stats.rankdata(scores[positive])) / (~positive).sum()
+    below = (ranks[~positive] - stats.rankdata(scores[~positive])) / positive.sum()
+    placements[~positive] = 1 - below
+    return placements

@@ -36,6 +36,7 @@ class Plot:
         view: The figure's name: a metric, or another of the kind's views.
         metric: The title and unit that go with that name.
         by: The column to make panels of, if the user named one.
+        cluster: What the user asked the intervals to be clustered by.
     """
 
     result: Measured
@@ -43,6 +44,7 @@ class Plot:
     view: str
     metric: Metric
     by: str | None
+    cluster: str | None = None
 
     def table(self) -> pd.DataFrame:
         """The summary's rows for this view's metric, in the figure's unit."""

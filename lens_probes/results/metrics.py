@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -70,3 +71,9 @@ def built_in(*names: str) -> tuple[Metric, ...]:
 def metric(name: str) -> Metric:
     """A built-in metric, or a plain mean under a user's own name."""
     return METRICS.get(name, Metric(name, name, name))
+
+
+def swept_metric(meta: Mapping[str, Any]) -> Metric:
+    """The metric of a sweep or a search. The name of a user's own function is only a label."""
+    name = meta["metric"]
+    return Metric(name, name, name) if meta.get("custom_metric") else metric(name)

@@ -13,6 +13,7 @@ import plotly.graph_objects as go
 from lens_probes.head import Head
 from lens_probes.public import public
 from lens_probes.results import figures, kinds, pages, storage, tables
+from lens_probes.results.clusters import ClusterBy
 from lens_probes.results.indexes import read_index
 from lens_probes.results.kinds import sweep
 
@@ -43,33 +44,43 @@ class Result:
     findings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def summary(self) -> pd.DataFrame:
+    @public
+    def summary(self, *, cluster: ClusterBy = None) -> pd.DataFrame:
         """The grouping columns, then `metric, value, low, high, n`: a level with its 95 % interval.
 
         Where there is a clean run, `delta, delta_low, delta_high` give the paired difference.
+        Copies of a question count once in the intervals. If any examples belong together, the
+        column `n_clusters` says how many separate sets the `n` examples form.
+
+        Args:
+            cluster: `"group"` or `"template"`. The intervals then allow for examples with the same
+                value of that key in their `meta` being alike. The levels do not change.
 
         Examples:
             >>> result = lp.evaluate(model, lp.load_task("capitals", limit=4))
             >>> list(result.summary())[:7]
             ['condition', 'task', 'metric', 'value', 'low', 'high', 'n']
         """
-        return kinds.summarise(self)
+        return kinds.summarise(self, cluster)
 
     @public
-    def plot(self, metric: str | None = None, *, by: str | None = None) -> go.Figure:
+    def plot(
+        self, metric: str | None = None, *, by: str | None = None, cluster: ClusterBy = None
+    ) -> go.Figure:
         """A Plotly figure, which is returned and not shown.
 
         Args:
             metric: A metric of the summary, or another view that this kind of result has. An
                 unknown name gives an error that lists them. By default, the main figure.
             by: A column of the summary, such as `"task"`. Each of its values gets a panel.
+            cluster: `"group"` or `"template"`, as in `summary`.
 
         Examples:
             >>> result = lp.logit_lens(model, lp.load_task("capitals", limit=4))
             >>> result.plot("prob", by="task").layout.yaxis.title.text
             'Answer probability (0–1)'
         """
-        return figures.draw(self, metric, by)
+        return figures.draw(self, metric, by, cluster)
 
     def ranked(self) -> pd.DataFrame:
         """A sweep's summary, from the largest effect of either sign. Measured heads precede estimates.
@@ -230,6 +241,8 @@ def combine(results: Iterable[Result] | Mapping[str, Result] | Result, *more: Re
     meta: dict[str, Any] = {"runs": [run for result in labelled for run in pages.runs(result)]}
     if metric is not None:
         meta["metric"] = metric
+    if any(result.meta.get("custom_metric") for result in labelled):
+        meta["custom_metric"] = True
     return Result(
         kind,
         pd.concat([result.rows for result in labelled], ignore_index=True),

@@ -19,7 +19,8 @@ from lens_probes.results.intervals import (
     wilson,
 )
 from lens_probes.results.kind import Measured
-from lens_probes.results.metrics import METRICS, Metric, metric
+from lens_probes.results.metrics import METRICS, Metric, swept_metric
+from lens_probes.results.sizes import Sizes, sample_sizes
 
 LEVEL = ["metric", "value", "low", "high", "n"]
 DELTA = ["delta", "delta_low", "delta_high"]
@@ -55,43 +56,52 @@ def task_scores(result: Measured, groups: list[str], metrics: Sequence[Metric]) 
 def effects(result: Measured, groups: list[str], metrics: Sequence[Metric]) -> pd.DataFrame:
     """The metric that `meta["metric"]` names, for rows with the columns `value` and `clean`."""
     rows = result.rows
-    swept = metric(result.meta["metric"])._replace(column="value")
+    swept = swept_metric(result.meta)._replace(column="value")
     table = means(rows, groups, swept, rows["clean"])
     if "n_prompts" in rows:
         # The angle belongs to a whole set of prompts. Its rows bring their own bootstrap interval.
         grouped = rows.groupby(groups, sort=False, dropna=False)
         bounds = grouped[["low", "high"]].mean().to_numpy()
         table[["low", "high"]] = table[["delta_low", "delta_high"]] = bounds
-        table["n"] = grouped["n_prompts"].max().to_numpy()
+        table["n"] = table["n_clusters"] = grouped["n_prompts"].max().to_numpy()
     return table
 
 
 def means(
     rows: pd.DataFrame, groups: Sequence[str], metric: Metric, clean: pd.Series | None = None
 ) -> pd.DataFrame:
-    """One metric's mean in each group, and its paired difference from each row's `clean` value."""
-    frame = rows[list(groups)].assign(level=rows[metric.column].astype(float))
+    """One metric's mean in each group, and its paired difference from each row's `clean` value.
+
+    Rows with the same number in a column `cluster` are not taken to be independent.
+    """
+    frame = rows[[*groups, *rows.filter(["cluster"])]]
+    frame = frame.assign(level=rows[metric.column].astype(float))
     frame["change"] = np.nan if clean is None else frame["level"] - clean.astype(float)
     frame["gained"], frame["lost"] = frame["change"] > 0, frame["change"] < 0
-    grouped = frame.dropna(subset="level").groupby(list(groups), sort=False, dropna=False)
+    frame = frame.dropna(subset="level")
+    grouped = frame.groupby(list(groups), sort=False, dropna=False)
     table = grouped.agg(
         value=("level", "mean"),
         n=("level", "size"),
         error=("level", "sem"),
         delta=("change", "mean"),
         delta_error=("change", "sem"),
-        pairs=("change", "count"),
         gained=("gained", "sum"),
         lost=("lost", "sum"),
     ).reset_index()
-    # A user's metric may have the name of a share without being one.
-    if metric.share and frame["level"].dropna().isin([0, 1]).all():
-        low, high = wilson(table["value"], table["n"])
+    of_levels, of_changes = (
+        sample_sizes(frame[column], frame.get("cluster"), grouped.ngroup())
+        for column in ("level", "change")
+    )
+    table = _with_effective_counts(table, of_levels, of_changes)
+    # In a stored result, a user's metric may have the name of a share without being one.
+    if metric.share and frame["level"].isin([0, 1]).all():
+        low, high = wilson(table["value"], table["trials"])
         table["delta_low"], table["delta_high"] = _change_in_share(table)
     else:
-        low, high = student(table["value"], table["error"], table["n"])
+        low, high = student(table["value"], of_levels.error(table["error"]), of_levels.for_student)
         table["delta_low"], table["delta_high"] = student(
-            table["delta"], table["delta_error"], table["n"]
+            table["delta"], of_changes.error(table["delta_error"]), of_changes.for_student
         )
     floor = np.minimum(metric.floor, table["value"])  # Rounding can put a mean below the floor.
     return table.assign(metric=metric.name, low=np.maximum(low, floor), high=high)
@@ -122,7 +132,12 @@ def with_average(table: pd.DataFrame, groups: Sequence[str]) -> pd.DataFrame:
     keys = [*(column for column in groups if column != "task"), "metric"]
     complete = _on_every_task(table, keys)
     grouped = complete.groupby(keys, sort=False, dropna=False)
-    mean = grouped.agg(value=("value", "mean"), n=("n", "sum"), delta=("delta", "mean"))
+    mean = grouped.agg(
+        value=("value", "mean"),
+        n=("n", "sum"),
+        n_clusters=("n_clusters", "sum"),
+        delta=("delta", "mean"),
+    )
     mean["delta"] = mean["delta"].round(14) + 0.0  # Gains and losses that cancel leave 1e-18.
     # The groups' numbers follow the rows of `mean`, also where a key is missing.
     bounds = [_average_bounds(tasks) for _, tasks in complete.groupby(grouped.ngroup())]
@@ -140,10 +155,27 @@ def average_if_any(table: pd.DataFrame) -> pd.DataFrame:
 def perplexities(rows: pd.DataFrame, groups: Sequence[str]) -> pd.DataFrame:
     """Intervals are taken on the windows' losses, and then exponentiated."""
     table = against_clean(rows, groups, [METRICS["perplexity"]])
-    clean = np.exp(table["value"] - table["delta"])
-    table[DELTA] = np.expm1(table[DELTA]).mul(clean, axis=0)
+    edited, clean = np.exp(table["value"]), np.exp(table["value"] - table["delta"])
+    reach = _reach_of_change(table)
+    table["delta"] = clean * np.expm1(table["delta"])
+    table["delta_low"] = table["delta"] + edited * np.expm1(-reach)
+    table["delta_high"] = table["delta"] + edited * np.expm1(reach)
     table[["value", "low", "high"]] = np.exp(table[["value", "low", "high"]])
     return table
+
+
+def _reach_of_change(losses: pd.DataFrame) -> pd.Series:
+    """Half the interval of a change in perplexity, relative to the edited perplexity.
+
+    The change in loss is not all that is uncertain: a change of 20 % is also larger where the clean
+    perplexity is. By the delta method, this is the half-width for loss − ratio × clean loss.
+    """
+    of_edited, of_change = losses["high"] - losses["value"], losses["delta_high"] - losses["delta"]
+    texts = [losses[column] for column in losses.filter(["model", "task"])]
+    of_clean = of_edited.where(losses["condition"] == "clean").groupby(texts).transform("first")
+    ratio = np.exp(-losses["delta"])
+    square = (1 - ratio) * (of_edited**2 - ratio * of_clean**2) + ratio * of_change**2
+    return np.sqrt(square.clip(lower=0))
 
 
 def aurocs(rows: pd.DataFrame, groups: Sequence[str], detectors: Mapping[str, str]) -> pd.DataFrame:
@@ -157,8 +189,26 @@ def aurocs(rows: pd.DataFrame, groups: Sequence[str], detectors: Mapping[str, st
             # The baselines measure confidence, and label 1 is a wrong answer.
             is_confidence = column.startswith("log_prob") or column == "p_true"
             scores = -group[column] if is_confidence else group[column]
-            records.append((*key, name, "auroc", *auroc(group[labels], scores), len(group)))
-    return pd.DataFrame(records, columns=[*groups, "detector", *LEVEL])
+            cluster = group.get("cluster")
+            counts = len(group), len(group) if cluster is None else cluster.nunique()
+            area = auroc(group[labels], scores, cluster=cluster)
+            records.append((*key, name, "auroc", *area, *counts))
+    return pd.DataFrame(records, columns=[*groups, "detector", *LEVEL, "n_clusters"])
+
+
+def _with_effective_counts(
+    table: pd.DataFrame, of_levels: Sizes, of_changes: Sizes
+) -> pd.DataFrame:
+    """The counts that the intervals of shares take, in independent examples' worth."""
+    pairs = of_changes.for_shares
+    worth = pairs / np.maximum(of_changes.values, 1)
+    return table.assign(
+        n_clusters=of_levels.clusters.astype(int),
+        trials=of_levels.for_shares,
+        pairs=pairs,
+        gained=table["gained"] * worth,
+        lost=table["lost"] * worth,
+    )
 
 
 def _change_in_share(table: pd.DataFrame) -> Bounds:
@@ -169,7 +219,7 @@ def _change_in_share(table: pd.DataFrame) -> Bounds:
 
 def _average_bounds(tasks: pd.DataFrame) -> list[float]:
     """The ends of the intervals for the average of some tasks: of its level, then of its change."""
-    n, pairs = tasks["n"].to_numpy(), tasks["pairs"].where(tasks["pairs"] > 0).to_numpy()
+    n, pairs = tasks["trials"].to_numpy(), tasks["pairs"].where(tasks["pairs"] > 0).to_numpy()
     level = average_share(tasks["value"].to_numpy() * n, n)
     change = paired_shares(tasks["gained"].to_numpy(), tasks["lost"].to_numpy(), pairs)
     return [*level, *change]

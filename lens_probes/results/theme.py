@@ -47,6 +47,7 @@ _FIXED = {
     "retrained under knockout": GREEN,
     "mean_shift": BLACK,
     "patching": RED,
+    "random_patching": PINK,
     "answer_only": GREEN,
 }
 

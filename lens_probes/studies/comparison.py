@@ -14,13 +14,13 @@ from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Heads, as_heads
 from lens_probes.interventions.pruning.methods import Method, as_methods
-from lens_probes.interventions.pruning.prune import prune
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models.network import Model
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
 from lens_probes.readouts.record import record
 from lens_probes.results import kinds
 from lens_probes.results.result import Result
+from lens_probes.studies.calibration_draws import Calibration, add_draws
 from lens_probes.studies.comparison_lines import (
     Line,
     Way,
@@ -56,6 +56,7 @@ def compare(
     sparsity: float | str = 0.5,
     samples: int = 128,
     length: int | None = None,
+    calibration_draws: int = 1,
     factor: float = 0.0,
     mean: Literal["heads", "dataset"] = "heads",
     reference: Any = None,
@@ -80,6 +81,9 @@ def compare(
         max_heads: The most heads of a series to ablate.
         pruning: Methods to run with `calibration`, `sparsity`, `samples` and `length` as in
             `prune`; or finished prunings by name.
+        calibration_draws: Repeat each pruning on this many draws of calibration windows, up to
+            10,000. The rows are those of the first. `tables["draws"]`, the findings and the figure
+            show the spread.
         limit: Use the first examples of each task.
         factor: What the scaling multiplies by. Zhou et al. use 1e-5.
         mean: Over the `"heads"` of the layer, or over a `"dataset"`.
@@ -102,6 +106,9 @@ def compare(
     scored = as_tasks(tasks, limit=limit, names_only=True)
     scorable(scored)
     scorer, searcher = Runner(model, "hugging_face", **options), Runner(model, **options)
+    calibrated = Calibration(scorer, calibration, samples, length, calibration_draws, seed, options)
+    methods = [] if isinstance(pruning, Mapping) else pruning
+    calibrated.check(methods)
 
     # The heads and the searches are checked before pruning, which takes long.
     given = {name: list(as_heads(series))[:max_heads] for name, series in (heads or {}).items()}
@@ -111,10 +118,7 @@ def compare(
     ways = {name: four_ways(factor, task) for name, task in references.items()}
     searches = _prepare_searches(searcher, searched, ways, metric, max_heads)
     if not isinstance(pruning, Mapping):
-        how: dict[str, Any] = dict(
-            calibration=calibration, sparsity=sparsity, samples=samples, length=length
-        )
-        pruning = {method: prune(model, method, seed=seed, **how, **options) for method in pruning}
+        pruning = {method: calibrated.prune(method, sparsity) for method in methods}
 
     lines = [Line(name, name, ablate, given[name]) for name in given for ablate in ways[name]]
     for line, effects in searches:
@@ -129,12 +133,19 @@ def compare(
     rows = score_tasks(scorer, scored, conditions).merge(descriptions)
     data = scored + [Task(f"{name} (search)", task) for name, task in searched.items()]
     tables = {"chance": chance(scored), "heads": heads_table(lines)}
-    settings = {"mean": mean, "seed": seed} | _search_settings(searches, screen)
+    settings = {"mean": mean, "seed": seed, "calibration_draws": calibration_draws}
+    settings |= _search_settings(searches, screen)
     doubts = score_doubts(rows, scored)
     result = record(
         "compare", rows, scorer, data, conditions, settings, tables=tables, doubts=doubts
     )
     result.findings.extend(kinds.findings(result))
+    if any("calibration" in pruned.settings for pruned in pruning.values()):
+
+        def score(name: str, pruned: Weights) -> dict[str, pd.DataFrame]:
+            return {"rows": score_tasks(scorer, scored, {name: (pruned,)})}
+
+        add_draws(result, calibrated, {method: (method, sparsity) for method in methods}, score)
     return result
 
 

@@ -13,13 +13,14 @@ from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Condition, Runner, RunOptions
 from lens_probes.interventions.pruning.methods import Method, as_methods
-from lens_probes.interventions.pruning.prune import prune
 from lens_probes.interventions.pruning.pruners import as_sparsity
+from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import weights
 from lens_probes.models.network import Model
 from lens_probes.readouts import likelihood
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
+from lens_probes.studies.calibration_draws import Calibration, add_draws, needs_calibration
 
 
 @uses_model
@@ -33,6 +34,8 @@ def sweep_sparsity(
     calibration: Any = None,
     samples: int = 128,
     length: int | None = None,
+    calibration_draws: int = 1,
+    seed: int = 0,
     limit: int | None = None,
     window: int | None = None,
     max_windows: int | None = None,
@@ -43,6 +46,12 @@ def sweep_sparsity(
     Only one pruning is held at a time. Rows: those of `evaluate`, plus `method` and `sparsity`;
     the windows' losses are in `tables["perplexity"]`. The other arguments are those of `prune`,
     `evaluate` and `perplexity`.
+
+    Args:
+        calibration_draws: Repeat each pruning on this many draws of calibration windows, up to
+            10,000. The rows are those of the first. `tables["draws"]`, the findings and the figures
+            show the spread.
+        seed: Draws the calibration windows.
 
     >>> result = lp.sweep_sparsity(model, "capitals", methods=["magnitude"], limit=4)
     >>> result.rows["sparsity"].unique().tolist()
@@ -57,23 +66,31 @@ def sweep_sparsity(
     loaded = as_tasks(tasks, limit=limit, names_only=True)
     runner = Runner(model, "hugging_face", **options)
     weights.require_plain_weights(runner.net)
+    calibrated = Calibration(runner, calibration, samples, length, calibration_draws, seed, options)
+    calibrated.check(methods)
     windows = None if text is None else likelihood.text_windows(runner, text, window, max_windows)
     collected: dict[str, list[pd.DataFrame]] = defaultdict(list)
 
-    def score(name: str, condition: Condition, **labels: Any) -> None:
-        scores = likelihood.score_tasks(runner, loaded, {name: condition})
-        collected["rows"].append(scores.assign(**labels))
+    def score(name: str, pruned: Weights | None) -> dict[str, pd.DataFrame]:
+        conditions: dict[str, Condition] = {name: () if pruned is None else (pruned,)}
+        scores = {"rows": likelihood.score_tasks(runner, loaded, conditions)}
         if windows is not None:
-            losses = likelihood.score_windows(runner, windows, {name: condition})
-            collected["perplexity"].append(losses.assign(**labels))
+            scores["perplexity"] = likelihood.score_windows(runner, windows, conditions)
+        return scores
 
-    score("clean", (), method="clean", sparsity=0.0)
-    calibrated: dict[str, Any] = {"calibration": calibration, "samples": samples, "length": length}
+    def collect(scores: dict[str, pd.DataFrame], method: str, level: float) -> None:
+        for name, table in scores.items():
+            collected[name].append(table.assign(method=method, sparsity=level))
+
+    collect(score("clean", None), "clean", 0.0)
+    prunings = {
+        f"{method} {level:g}": (method, level)
+        for method, level in product(methods, sorted(set(sparsities)))
+    }
     descriptions, notes = {}, []
-    for method, level in product(methods, sorted(set(sparsities))):
-        name = f"{method} {level:g}"
-        pruned = prune(model, method, sparsity=level, **calibrated, **options)
-        score(name, (pruned,), method=method, sparsity=level)
+    for name, (method, level) in prunings.items():
+        pruned = calibrated.prune(method, level)
+        collect(score(name, pruned), method, level)
         collected["sparsity"].append(pruned.table.assign(condition=name))
         descriptions[name] = [repr(pruned)]
         notes += [f"{name}: {note}" for note in pruned.notes]
@@ -81,9 +98,12 @@ def sweep_sparsity(
 
     tables = {name: pd.concat(frames, ignore_index=True) for name, frames in collected.items()}
     rows = tables.pop("rows")
-    settings = {"interventions": descriptions} | (windows.protocol if windows else {})
+    settings = {"interventions": descriptions, "calibration_draws": calibration_draws, "seed": seed}
+    settings |= windows.protocol if windows else {}
     data = [*loaded, windows.task] if windows else loaded
     doubts = likelihood.score_doubts(rows, loaded)
     result = record("sparsity", rows, runner, data, {}, settings, tables=tables, doubts=doubts)
     result.warnings.extend(notes)
+    if any(map(needs_calibration, methods)):
+        add_draws(result, calibrated, prunings, score)
     return result

@@ -94,6 +94,11 @@ class Work:
     def sweep(self) -> float:
         return self.passes_per_sweep * self.one_pass
 
+    def repeated(self, methods: Iterable[str]) -> list[str]:
+        """Each calibrated method once for every calibration draw, and any other name once."""
+        draws = self.settings["calibration_draws"]
+        return [name for name in methods for _ in range(draws if PRUNING_PASSES.get(name) else 1)]
+
     def pruning(self, methods: Iterable[str]) -> float:
         """A name that is not a method's is one of the study's interventions, and is counted there."""
         length = self.settings["length"] or min(self.runner.net.n_ctx, 2048)
@@ -107,10 +112,11 @@ def _compare(work: Work) -> float:
     # A series is ablated in four ways, and a random one in two.
     lines = 4 * (len(given) + len(searched)) + 2 * settings["random_draws"]
     # An ablation reuses the layers below its first head.
-    scoring_passes = 1 + len(settings["pruning"]) + 0.75 * lines * settings["max_heads"]
+    prunings = work.repeated(settings["pruning"])
+    scoring_passes = 1 + len(prunings) + 0.75 * lines * settings["max_heads"]
     search_passes = 4 * settings["max_heads"] * work.passes_per_sweep
     search_tokens = sum(_tokens(work.runner, task) for task in _flatten(searched))
-    pruning = work.pruning(settings["pruning"])
+    pruning = work.pruning(prunings)
     return float(pruning + search_passes * search_tokens + scoring_passes * work.one_pass)
 
 
@@ -120,7 +126,7 @@ def _search_heads(work: Work) -> float:
 
 
 def _sweep_sparsity(work: Work) -> float:
-    methods = work.settings["methods"]
+    methods = work.repeated(work.settings["methods"])
     one_level = work.pruning(methods) + len(methods) * (work.one_pass + work.text)
     return len(work.settings["sparsities"]) * one_level
 

@@ -48,7 +48,7 @@ LINES = {
     "compare": "--task ioi --limit 3 --heads a=0.1,2.3 --prompts b=own.csv --prompt-limit 2 "
     "--column prompt=Frage --template 'Q:\\n{prompt}' --chat --metric kl --screen 5 --max-heads 2 "
     f"--mean dataset --random-draws 7 --prune wanda {PRUNING}",
-    "pathways": f"{DATA} --max-new-tokens 3 --controls random,saliency",
+    "pathways": f"{DATA} --max-new-tokens 3 --controls random,saliency --balance",
 }
 LINES = {name: f"{line} {LOADING} {SCALING}" for name, line in LINES.items()} | {
     "demo": "--out here --device cpu",
@@ -216,8 +216,9 @@ def test_pathways(calls):
     (call,) = calls("pathways")["pathways"]
     assert list(call["questions"][0]) == own_task()
     holds(call, template="Q:\n{prompt}", max_new_tokens=3, controls=["random", "saliency"])
+    holds(call, balance=True)
     (call,) = calls("pathways", "")["pathways"]
-    holds(call, controls=["random", "patching", "answer_only", "saliency"])
+    holds(call, balance=False, controls=["random", "patching", "answer_only", "saliency"])
     holds(calls("pathways", "--controls ''")["pathways"][0], controls=[])
 
 

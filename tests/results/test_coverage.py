@@ -3,6 +3,7 @@
 `python -m tests.results.test_coverage` prints the tables of docs/intervals.md.
 """
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,9 @@ from scipy import stats
 
 import lens_probes as lp
 from lens_probes.results.intervals import Z, auroc, average_share, paired_shares, student, wilson
+from lens_probes.results.metrics import METRICS
+from lens_probes.results.summary import means, perplexities
+from lens_probes.studies.heads import angles
 
 ROOT = Path(__file__).parents[2]
 DRAWS = 20_000
@@ -19,6 +23,13 @@ FLIPS = [(1, 0), (2, 0), (5, 0), (10, 0), (5, 2), (15, 5)]  # Lost and gained, i
 SHARES = [5, 25, 50, 75, 90, 95]
 ONE_TASK = {f"{n}": [n] for n in (20, 50, 100, 500)}
 SEVERAL_TASKS = {"10 and 500": [10, 500], "50 and 50": [50, 50], "7 tasks of 100": [100] * 7}
+COPIES = {
+    "20, each five times": (5,) * 20,
+    "100, each five times": (5,) * 100,
+    "100, ten of them ten times": (10,) * 10 + (1,) * 90,
+}
+TEMPLATES = [(5, 40, 0.3), (15, 20, 0), (15, 20, 0.3), (50, 6, 0.3), (50, 6, 0.8)]
+AREAS = (0.5, 0.75, 0.95)
 
 
 def covered(bounds, truth):
@@ -32,9 +43,44 @@ def flips(sizes, lost, gained):
     return counts[..., 0], counts[..., 1], np.array(sizes)
 
 
-def paired_coverage(sizes, lost, gained, copies=1):
-    counts = (copies * count for count in flips(sizes, lost, gained))
-    return covered(paired_shares(*counts), (gained - lost) / 100)
+def paired_coverage(sizes, lost, gained):
+    return covered(paired_shares(*flips(sizes, lost, gained)), (gained - lost) / 100)
+
+
+def summarised(metric, cluster, edited, clean):
+    """The summary's own code, on values as `[draw, example]`."""
+    draw, example = np.indices(edited.shape).reshape(2, -1)
+    rows = pd.DataFrame({"draw": draw, "cluster": cluster[example], metric.column: edited.ravel()})
+    return means(rows, ["draw"], metric, pd.Series(clean.ravel()))
+
+
+@cache
+def copies_coverage(copies, lost, gained):
+    """`copies` says how often each question is there."""
+    question = np.repeat(range(len(copies)), copies)
+    luck = 100 * np.random.default_rng(0).random((2000, len(copies)))[:, question]
+    is_gained = luck > 100 - gained
+    table = summarised(METRICS["acc"], question, (luck >= lost) * 1.0, ~is_gained)
+    return covered((table["delta_low"], table["delta_high"]), (gained - lost) / 100)
+
+
+@cache
+def template_coverage(n_templates, size, correlation, *, clustered=True):
+    """Of an accuracy of 75 %, a loss of 10 points, and a mean, where templates differ."""
+    rng, template = np.random.default_rng(0), np.repeat(range(n_templates), size)
+    shared = rng.normal(size=(1000, n_templates))[:, template]
+    values = np.sqrt(correlation) * shared + np.sqrt(1 - correlation) * rng.normal(
+        size=shared.shape
+    )
+    cluster = template if clustered else np.arange(len(template))
+    edited, clean = (values < stats.norm.ppf(share) for share in (0.75, 0.85))
+    shares = summarised(METRICS["acc"], cluster, edited, clean)
+    mean = summarised(METRICS["logit_diff"], cluster, values, values)
+    return [
+        covered((shares["low"], shares["high"]), 0.75),
+        covered((shares["delta_low"], shares["delta_high"]), -0.1),
+        covered((mean["low"], mean["high"]), 0),
+    ]
 
 
 def level_coverage(sizes, percent):
@@ -48,32 +94,95 @@ def mean_coverage(n, distribution):
     return covered(student(values.mean(1), stats.sem(values, axis=1), n), distribution.mean())
 
 
-def auroc_coverage(n, truth):
-    rng, labels = np.random.default_rng(0), np.arange(n) % 2
-    shift = np.sqrt(2) * stats.norm.ppf(truth)
-    bounds = [auroc(labels, rng.normal(size=n) + shift * labels)[1:] for _ in range(500)]
+def perplexity_coverage(n):
+    """Of a perplexity of e³, and of its change when the loss grows by 0.2."""
+    rng, (draw, window) = np.random.default_rng(0), np.indices((1000, n)).reshape(2, -1)
+    clean = pd.DataFrame({"task": draw, "example": window, "loss": rng.normal(3, 0.3, len(draw))})
+    edited = clean.assign(loss=clean["loss"] + rng.normal(0.2, 0.05, len(draw)))
+    rows = pd.concat([clean.assign(condition="clean"), edited.assign(condition="edited")])
+    table = perplexities(rows.reset_index(), ["condition", "task"]).query("condition == 'edited'")
+    return [
+        covered((table["low"], table["high"]), np.exp(3.2)),
+        covered((table["delta_low"], table["delta_high"]), np.exp(3.2) - np.exp(3)),
+    ]
+
+
+def detector(rng, labels, truth):
+    return rng.normal(size=len(labels)) + np.sqrt(2) * stats.norm.ppf(truth) * labels
+
+
+@cache
+def auroc_coverage(n, truth, *, one_in=2, copies=1):
+    rng, labels = np.random.default_rng(0), np.arange(n) % one_in == 0
+    question = np.repeat(range(n), copies)
+    bounds = [
+        auroc(labels[question], detector(rng, labels, truth)[question], cluster=question)[1:]
+        for _ in range(500)
+    ]
     return covered(np.transpose(bounds), truth)
+
+
+def lead_coverage(n):
+    """Of the lead of an AUROC of 0.9 over that of the same scores with as much noise again."""
+    rng, labels = np.random.default_rng(0), np.arange(n) % 2
+    scores = [detector(rng, labels, 0.9) for _ in range(500)]
+    bounds = [auroc(labels, each, minus=each + rng.normal(size=n))[1:] for each in scores]
+    return covered(np.transpose(bounds), 0.9 - stats.norm.cdf(stats.norm.ppf(0.9) / np.sqrt(2)))
+
+
+def angle_coverage(n):
+    """Hidden states with a large common part, as a model's have, and an edit that adds noise."""
+    rng = np.random.default_rng(0)
+
+    def left_vectors(size):
+        clean = 1 + rng.normal(size=(size, 16))
+        edited = clean + 0.5 * rng.normal(size=clean.shape)
+        return [angles.leading(states, 1).left for states in (clean, edited)]
+
+    truth = angles.angle(*left_vectors(200_000))
+    return covered(np.transpose([angles.interval(*left_vectors(n)) for _ in range(100)]), truth)
 
 
 def tables():
     sizes = ONE_TASK | SEVERAL_TASKS
     paired = {name: [paired_coverage(n, *cell) for cell in FLIPS] for name, n in sizes.items()}
-    paired["100, each five times"] = [paired_coverage([100], *cell, copies=5) for cell in FLIPS]
+    paired |= {name: [copies_coverage(n, *cell) for cell in FLIPS] for name, n in COPIES.items()}
     level = {name: [level_coverage(n, share) for share in SHARES] for name, n in sizes.items()}
+    templates = {
+        f"{count} × {size}, ρ = {correlation}": template_coverage(count, size, correlation)
+        for count, size, correlation in TEMPLATES
+    }
+    templates["15 × 20, ρ = 0.3, not clustered"] = template_coverage(15, 20, 0.3, clustered=False)
     others = {
         name: [
             *(mean_coverage(n, shape) for shape in (stats.norm(), stats.lognorm(1))),
-            *(auroc_coverage(n, truth) for truth in (0.75, 0.95)),
+            *perplexity_coverage(n),
+            angle_coverage(n),
+        ]
+        for name, (n,) in ONE_TASK.items()
+    }
+    areas = {
+        name: [
+            *(auroc_coverage(n, truth) for truth in AREAS),
+            auroc_coverage(n, 0.9, one_in=5),
+            auroc_coverage(n, 0.9, copies=5),
+            lead_coverage(n),
         ]
         for name, (n,) in ONE_TASK.items()
     }
     yield markdown([f"{lost}, {gained}" for lost, gained in FLIPS], paired)
     yield markdown([f"{share} %" for share in SHARES], level)
-    yield markdown(["Mean, normal", "Mean, log-normal", "AUROC 0.75", "AUROC 0.95"], others)
+    yield markdown(["An accuracy", "A change in it", "A mean"], templates)
+    yield markdown(
+        ["Mean, normal", "Mean, log-normal", "Perplexity", "Its change", "Angle"], others
+    )
+    yield markdown(
+        [*map(str, AREAS), "0.9, classes 1 : 4", "0.9, each five times", "A lead"], areas
+    )
 
 
-def markdown(columns, rows):
-    lines = [["Examples", *columns], ["---"] * (1 + len(columns))]
+def markdown(columns, rows, first="Examples"):
+    lines = [[first, *columns], ["---"] * (1 + len(columns))]
     lines += [[name, *(f"{value:.1f}" for value in row)] for name, row in rows.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -86,6 +195,32 @@ def test_a_change_in_accuracy_is_covered(sizes):
 @pytest.mark.parametrize("sizes", (ONE_TASK | SEVERAL_TASKS).values(), ids=str)
 def test_an_accuracy_is_covered(sizes):
     assert min(level_coverage(sizes, share) for share in SHARES) >= 92
+
+
+@pytest.mark.parametrize("copies", COPIES)
+def test_a_change_is_covered_when_questions_repeat(copies):
+    assert min(copies_coverage(COPIES[copies], *cell) for cell in FLIPS) >= 92
+
+
+def test_clustering_by_template_restores_the_coverage():
+    assert min(min(template_coverage(*cell)) for cell in TEMPLATES) >= 92
+    assert max(template_coverage(15, 20, 0.3, clustered=False)) < 90
+
+
+@pytest.mark.parametrize("n", [20, 100])
+def test_a_perplexity_and_its_change_are_covered(n):
+    assert min(perplexity_coverage(n)) >= 92
+
+
+@pytest.mark.parametrize("n", [20, 50, 100])
+def test_an_auroc_is_covered_even_near_1(n):
+    assert min(auroc_coverage(n, truth) for truth in AREAS) >= 92
+
+
+@pytest.mark.parametrize("scores", [[0, 1, 2, 3, 4, 5], [5, 4, 3, 2, 1, 0], [1] * 6])
+def test_an_aurocs_interval_has_a_width_where_the_data_have_no_spread(scores):
+    value, low, high = auroc([0, 0, 0, 1, 1, 1], scores)
+    assert 0 <= low <= value <= high <= 1 and high - low > 0.3
 
 
 def normal_interval(gained, lost, n):

@@ -67,7 +67,7 @@ def test_every_kind_works_without_torch():
 
 def test_findings_follow_from_the_summary():
     sweep, comparison = (lp.load_result(STORED / kind) for kind in ("sweep", "compare"))
-    assert kinds.findings(sweep) == sweep.findings != []
+    assert kinds.findings(sweep)[:1] == sweep.findings != []  # The release had no correction.
     # Two tasks of two examples, and no flips: ± 1.96 √(2 × 1/9) / 2. The release gave no width.
     corrected = [text.replace("+0.0 to +0.0", "-46.2 to +46.2") for text in comparison.findings]
     assert kinds.findings(comparison) == corrected != comparison.findings

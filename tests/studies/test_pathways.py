@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -15,7 +15,7 @@ from lens_probes.engine.runner import Runner
 from lens_probes.readouts import answers
 from lens_probes.readouts.probes.classifiers import CrossValidated
 from lens_probes.readouts.probes.samples import Samples
-from lens_probes.studies.pathway import controls, marking, nulls, verdicts
+from lens_probes.studies.pathway import controls, detectors, marking, nulls, verdicts
 from tests import oracle, planted, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -49,6 +49,90 @@ def test_a_few_surviving_answers_do_not_make_a_second_pathway(share, verdict):
     clean = np.where(labels, 0.9, 0.1)
     edited = np.where(rng.random(4000) < share, clean, 0.6)
     assert verdicts.verdict(labels, clean, edited, edited)["verdict"].item() == verdict
+
+
+def test_a_single_weakened_pathway_is_not_called_two(load):
+    """A random model averages its input. The label is the majority letter; some letters are hidden."""
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("jV"), 15)) + "?" for _ in range(600)]
+    result = planted.study(
+        load("gpt2"),
+        lp.Task("votes", (lp.Example(text, spans={"key": (0, 7)}) for text in texts)),
+        correct=lambda example, text: example.text.count("j") > 7,
+        controls=(),
+        permutations=20,
+    )
+    (verdict,) = result.tables["verdict"].itertuples()
+    assert verdict.verdict == "partly question-dependent"
+    assert 0.65 < verdict.auroc_knockout < verdict.auroc - 0.05
+
+
+def test_each_gaps_finding_names_the_layers_that_survive(study):
+    gaps = study.tables["gaps"].dropna(subset="p_value")
+    assert (gaps["p_corrected"] >= gaps["p_value"]).all()
+    by_layer = gaps.query("metric == 'accuracy'").set_index("layer")
+    none = verdicts._gap_finding("accuracy", by_layer.assign(survives_correction=False), 2)
+    last = verdicts._gap_finding(
+        "accuracy", by_layer.assign(survives_correction=by_layer.index == 2), 2
+    )
+    assert "at none, so it is no evidence" in none and "its null at layer 2, so there" in last
+    assert sum("After a correction" in line for line in study.findings) == 3
+
+
+def test_balancing_keeps_as_many_wrong_answers_as_right_ones(planted_model):
+    task = planted.questions(200, "?-------")
+    right = {i for i, example in enumerate(task) if planted.is_right(example, "")}
+    how = {"controls": ["patching"], "permutations": 20}
+    plain, even = (planted.study(planted_model, task, balance=b, **how) for b in (False, True))
+    assert any("one-sided" in line and "balance=True" in line for line in plain.warnings)
+    assert not any("one-sided" in line or "dropped" in line for line in even.warnings)
+    samples = even.tables["samples"]
+    assert set(samples.query("correct")["example"]) == right and len(samples) == 2 * len(right)
+    assert samples["question"].tolist() == [task[i].text for i in samples["example"]]
+    assert sorted([*samples["example"], *even.tables["dropped"]["example"]]) == list(range(200))
+    assert even.tables["balance"]["accuracy"].item() == len(right) / 200
+    assert f"Before balancing, {len(right) / 200:.0%} of the model's 200" in even.findings[-1]
+
+
+def test_patching_outside_the_key_is_on_request_and_spares_the_key(planted_model, study):
+    assert "random_patching" not in set(study.rows["condition"])
+    item = Item((0, 5, 6, 7, 8, 20), 5, (5,), spans={"key": (2,), "random": (4,)})
+    donor = Item((0, 30, 31, 32, 33, 21), 5, (5,), spans={"key": (2,), "random": (1,)})
+    assert controls.patched(item, [item, donor], 0, "random").ids == (0, 5, 6, 7, 30, 20)
+    both = ["patching", "random_patching"]
+    result = planted.study(
+        planted_model, planted.questions(200, "?"), controls=both, permutations=20
+    )
+    flips = result.rows.query("layer == 2").groupby("condition")["flipped"].mean()
+    assert flips["random_patching"] < flips["patching"] / 2
+
+
+def test_vanilla_experts_miss_what_the_groups_own_experts_learn():
+    """One feature holds the label, with opposite signs in the groups. Another tells them apart."""
+    rng = np.random.default_rng(0)
+    labels, in_minority = rng.random(600) < 0.5, rng.random(600) < 0.3
+    sign = np.where(labels, 1, -1)
+    signal = np.stack([np.where(in_minority, -sign, sign), 3 * in_minority], axis=1)
+    clean = (signal + rng.normal(0, 0.3, signal.shape))[:, None]
+    blocked = np.where(in_minority[:, None, None], clean * [-1, 1], clean)
+    mixture = detectors._fit_mixture(
+        clean, blocked, labels, np.arange(600) % 5, np.zeros(600, int), 1.0, 0
+    )
+    plain = CrossValidated.fit(clean, labels, np.arange(600) % 5, 1.0).predict(clean)[:, 0]
+    assert 1e-3 < np.abs(mixture.vanilla - plain).mean() < 0.05
+    assert log_loss(labels, mixture.mix(mixture.gate)) < log_loss(labels, mixture.vanilla) / 2
+
+
+def test_some_popularities_may_be_missing(planted_model):
+    metas = [{"popularity": 1000}, {}, {"popularity": None}, {"popularity": float("nan")}] * 15
+    task = [
+        dataclasses.replace(example, meta=meta)
+        for example, meta in zip(planted.questions(60, "??+-"), metas, strict=True)
+    ]
+    result = planted.study(planted_model, task, controls=(), permutations=20)
+    table = result.summary().query("metric == 'log_popularity' and condition == 'knockout'")
+    assert (table["value"] == 3).all() and (table.groupby("layer")["n"].sum() == 15).all()
+    assert result.plot("log_popularity").data
 
 
 def test_the_controls_follow_the_planted_truth(study):

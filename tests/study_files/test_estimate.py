@@ -94,6 +94,16 @@ def test_the_tokens_of_every_kind_of_step(table, hf):
     assert speeds.min() > 0 and speeds.tolist() == pytest.approx([speeds.mean()] * 15, rel=0.02)
 
 
+def test_each_calibration_draw_costs_its_prunings_and_their_scoring(study, table):
+    repeated = study.with_name("repeated.toml")
+    repeated.write_text(study.read_text().replace("\nsamples", "\ncalibration_draws = 3\nsamples"))
+    added = estimate(Study(repeated, (), None)).set_index("step")["tokens"] - table["tokens"]
+    one_draw = table["tokens"]["levels"] / 2  # Of both methods, at one sparsity.
+    assert added[added != 0].to_dict() == pytest.approx(
+        {"versus": 2 * one_draw, "levels": 4 * one_draw}, abs=2
+    )
+
+
 def test_the_memory_of_every_kind_of_step(table, hf):
     model = 4 * sum(parameter.numel() for parameter in hf.parameters())
     batch = 4 * (1024 * 32 * (tiny.LAYERS + 24) + 512 * tiny.VOCAB)

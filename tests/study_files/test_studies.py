@@ -65,7 +65,7 @@ def test_a_mistake_in_a_study_file_names_the_key(tmp_path, old, new, words):
 
 
 def test_the_shipped_studies_are_valid():
-    assert [len(read_study(path)["analyses"]) for path in STUDIES.glob("*.toml")] == [1] * 5
+    assert [len(read_study(path)["analyses"]) for path in STUDIES.glob("*.toml")] == [1] * 6
 
 
 def test_the_comparison_study_runs_on_harmless_prompts(run, data, folder_of):

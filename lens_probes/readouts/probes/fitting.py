@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ from lens_probes.readouts.probes import classifiers, samples
 from lens_probes.readouts.probes.classifiers import CrossValidated
 from lens_probes.readouts.record import long_form, name_of, record
 from lens_probes.results import storage
+from lens_probes.results.clusters import ClusterBy
 from lens_probes.results.intervals import auroc
 from lens_probes.results.result import Result, as_stored, from_stored, load_result
 
@@ -59,14 +61,20 @@ class Probes:
     def rows(self) -> pd.DataFrame:
         return self.result.rows
 
-    def summary(self) -> pd.DataFrame:
-        """The AUROC of each layer's probe on unseen folds, beside the baselines."""
-        return self.result.summary()
+    @public
+    def summary(self, *, cluster: ClusterBy = None) -> pd.DataFrame:
+        """The AUROC of each layer's probe on unseen folds, beside the baselines.
+
+        `cluster` is as in `Result.summary`.
+        """
+        return self.result.summary(cluster=cluster)
 
     @public
-    def plot(self, metric: str | None = None, *, by: str | None = None) -> go.Figure:
+    def plot(
+        self, metric: str | None = None, *, by: str | None = None, cluster: ClusterBy = None
+    ) -> go.Figure:
         """Each layer's AUROC. The arguments are those of `Result.plot`."""
-        return self.result.plot(metric, by=by)
+        return self.result.plot(metric, by=by, cluster=cluster)
 
     @uses_model
     def predict(
@@ -82,13 +90,13 @@ class Probes:
 
         Probes of the model's own answers let it answer again, and judge it where there are answers.
         Probes of given labels need `labels` for a summary. Another model is refused.
+        `bos` and `chat_options` are those that the probes were fitted with, unless given.
 
         >>> examples = lp.load_task("capitals", limit=24)
         >>> probes = lp.fit_probes(model, examples[:20], labels=[0, 1] * 10, position="last")
         >>> result = probes.predict(model, examples[20:], labels=[0, 1, 0, 1])
         """
-        options.setdefault("bos", self.settings["bos"])
-        runner, task = Runner(model, "hugging_face", **options), as_task(examples)
+        runner, task = _runner_as_fitted(model, self.settings, options), as_task(examples)
         identity.require_same(runner.net, self.made_with, "These probes")
         if self.weights.shape != (runner.net.n_layers, runner.net.cfg.d_model + 1):
             raise ValueError(f"These probes are damaged: their shape is {self.weights.shape}.")
@@ -100,7 +108,7 @@ class Probes:
         can_be_judged = correct is not matches or all(example.answers for example in task)
         judge: Judge = correct if can_be_judged else lambda example, text: False
         probed = _samples(runner, task, self.settings, labels, judge)
-        table = probed.table
+        table = _with_p_true(runner, probed)
         if not can_be_judged and labels is None:
             table = table.drop(columns="label", errors="ignore")
         site, position = self.settings["site"], self.settings["position"]
@@ -110,9 +118,8 @@ class Probes:
             p_probe=classifiers.predict(self.weights, features),
         )
         tables, doubts = {"dropped": probed.dropped}, _doubts(probed, table)
-        return record(
-            "probes", rows, runner, [task], {}, self.settings, tables=tables, doubts=doubts
-        )
+        settings = self.settings | _how_fed(runner)
+        return record("probes", rows, runner, [task], {}, settings, tables=tables, doubts=doubts)
 
     def save(self, folder: str | Path) -> Path:
         """Write safetensors, Parquet and JSON, which `load_probes` reads."""
@@ -144,6 +151,7 @@ def fit_probes(
     template: str | None = None,
     max_new_tokens: int = 12,
     correct: Judge = matches,
+    balance: bool = False,
     seed: int = 0,
     **options: Unpack[RunOptions],
 ) -> Probes:
@@ -167,6 +175,8 @@ def fit_probes(
         c: The inverse strength of the L2 penalty.
         ask: As in `generate`.
         template: A text with `{prompt}`, to pose the questions in your own way.
+        balance: Keep as many examples of one label as of the other, by a draw with `seed`.
+            `tables["balance"]` then has the counts, and the model's accuracy, before that.
 
     >>> examples = lp.load_task("capitals", limit=20)
     >>> is_long = [len(example.answers[0]) > 6 for example in examples]
@@ -189,9 +199,11 @@ def fit_probes(
         "labels": "generated" if labels is None else "given",
         "correct": name_of(correct),
         "seed": seed,
-        "bos": runner.bos,
+        "balance": balance,
+        **_how_fed(runner),
     }
-    probed = _samples(runner, task, settings, labels, correct)
+    unbalanced = _samples(runner, task, settings, labels, correct)
+    probed = samples.balanced(unbalanced, seed) if balance else unbalanced
     fold = classifiers.split(probed.task, probed.labels, folds, seed, task.name)
     features = samples.features(runner, probed.items, site, position)
 
@@ -199,9 +211,17 @@ def fit_probes(
     p_probe = CrossValidated.fit(features, probed.labels, fold, c).predict(features)
     p_shuffled = CrossValidated.fit(features, shuffled, fold, c).predict(features)
     axes: Any = [
-        probed.table.assign(fold=fold, label_shuffled=shuffled),
+        _with_p_true(runner, probed).assign(fold=fold, label_shuffled=shuffled),
         {"layer": range(runner.net.n_layers)},
     ]
+    tables = {"dropped": probed.dropped}
+    findings = [_held_out_finding(features, probed, fold, c, p_probe)]
+    if balance:
+        tables["balance"] = samples.balance_table(unbalanced, probed)
+        findings.append(samples.balance_finding(tables["balance"]))
+    doubts = _doubts(probed, probed.table) + samples.one_sided_doubts(probed.labels)
+    if position == "answer":
+        doubts += samples.leak_doubts(probed)
     result = record(
         "probes",
         long_form(axes, p_probe=p_probe, p_shuffled=p_shuffled),
@@ -209,9 +229,9 @@ def fit_probes(
         [task],
         {},
         settings,
-        tables={"dropped": probed.dropped},
-        findings=[_held_out_finding(features, probed.labels, fold, c, p_probe)],
-        doubts=_doubts(probed, probed.table),
+        tables=tables,
+        findings=findings,
+        doubts=doubts,
     )
     weights = classifiers.fit_layers(features, probed.labels, c)
     return Probes(weights, settings, identity.signature(runner.net), result)
@@ -238,6 +258,35 @@ def load_probes(folder: str | Path) -> Probes:
     return Probes(weights, header["settings"], header["made_with"], result)
 
 
+def _how_fed(runner: Runner) -> dict[str, Any]:
+    encoder = runner.encoder
+    return {
+        "bos": runner.bos,
+        "chat_model": encoder.is_chat_model,
+        "chat_options": encoder.chat_options,
+    }
+
+
+def _runner_as_fitted(model: Model, settings: dict[str, Any], options: RunOptions) -> Runner:
+    """A runner that feeds prompts as they were fed to fit the probes, unless `options` differ."""
+    options.setdefault("bos", settings["bos"])
+    if "chat_options" in settings and options.get("chat_options") is None:
+        is_chat_model = settings.get("chat_model", True)
+        options["chat_options"] = settings["chat_options"] if is_chat_model else False
+    runner = Runner(model, "hugging_face", **options)
+    if options.get("chat_options") is None and runner.encoder.is_chat_model:
+        # Release 0.1.0 set no variables: thinking was as the template has it, and the date today's.
+        runner.encoder.chat_options = {"strftime_now": datetime.date.today().isoformat()}
+    return runner
+
+
+def _with_p_true(runner: Runner, probed: samples.Samples) -> pd.DataFrame:
+    """The samples' table, and the baseline P(True) if the answers are the model's own."""
+    if "answer" not in probed.table:
+        return probed.table
+    return probed.table.assign(p_true=samples.p_true(runner, probed))
+
+
 def _samples(
     runner: Runner, task: Task, settings: dict[str, Any], labels: LabelSource, correct: Judge
 ) -> samples.Samples:
@@ -245,11 +294,9 @@ def _samples(
     if settings["position"] != "answer":
         Where.of(settings["position"]).check(runner.encoder.prompts([posed]))
     if settings["labels"] == "generated":
-        answered = samples.answered(
+        return samples.answered(
             runner, task, posed, correct=correct, max_new_tokens=settings["max_new_tokens"]
         )
-        answered.table["p_true"] = samples.p_true(runner, answered)
-        return answered
     return samples.given(runner, task, posed, None if labels is None else _as_labels(labels, task))
 
 
@@ -272,24 +319,27 @@ def _as_labels(source: Sequence[bool | int] | str, task: Task) -> list[bool]:
 
 def _held_out_finding(
     features: classifiers.Features,
-    labels: classifiers.Labels,
+    probed: samples.Samples,
     fold: np.ndarray,
     c: float,
     p_probe: Float[np.ndarray, "example layer"],
 ) -> str:
     """The score when the layer too is chosen without the test fold."""
-    layer = classifiers.choose_layers(features, labels, fold, c)
-    value, low, high = auroc(labels, p_probe[np.arange(len(fold)), layer])
+    layer = classifiers.choose_layers(features, probed.labels, fold, c)
+    scores = p_probe[np.arange(len(fold)), layer]
+    value, low, high = auroc(probed.labels, scores, cluster=probed.questions)
+    conclusion = "is better than chance" if low > 0.5 else "is not clearly better than chance"
     return (
         f"At the layer chosen on each split's training folds ({', '.join(map(str, np.unique(layer)))}), "
-        f"the AUROC is {value:.2f} ({low:.2f} to {high:.2f})."
+        f"the AUROC is {value:.2f} ({low:.2f} to {high:.2f}). So, allowing for the choice among "
+        f"{features.shape[1]} layers, the probe {conclusion}."
     )
 
 
 def _doubts(probed: samples.Samples, table: pd.DataFrame) -> list[str]:
     doubts = []
-    if len(probed.dropped):
-        doubts.append(f"{len(probed.dropped)} empty answers were dropped.")
+    if n_empty := (probed.dropped["reason"] != samples.BALANCING).sum():
+        doubts.append(f"{n_empty} empty answers were dropped.")
     if "label" in table:
         doubts += samples.label_doubts(probed.labels, table.get("cut_off"))
     return doubts

@@ -18,11 +18,14 @@ from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.interventions.positions import Where
 from lens_probes.jobs.pieces import compute
+from lens_probes.readouts.answers import normalise
 from lens_probes.readouts.generation import Judge, line_end, replies
 from lens_probes.readouts.likelihood import likelihoods
 from lens_probes.readouts.probes.classifiers import Features, Labels
+from lens_probes.results.clusters import question_id
 
 SITES = {"resid": "post", "attn": "attn", "mlp": "mlp"}
+BALANCING = "balancing"  # The reason that the table "dropped" gives.
 _P_TRUE = "Question: {}\nProposed answer: {}\nIs the proposed answer (A) True or (B) False?"
 
 
@@ -45,6 +48,11 @@ class Samples:
     @property
     def labels(self) -> Labels:
         return self.table["label"].to_numpy(bool)
+
+    @property
+    def questions(self) -> np.ndarray:
+        """A number for each sample, which only copies of a question share."""
+        return np.unique([question_id(example) for example in self.task], return_inverse=True)[1]
 
 
 def answered(
@@ -81,6 +89,74 @@ def answered(
     )
 
 
+def balanced(samples: Samples, seed: int) -> Samples:
+    """All samples of the rarer class, and as many of the other by a seeded draw."""
+    labels = samples.labels
+    n_each = min(labels.sum(), (~labels).sum())
+    if n_each < 3:  # No probe can be fitted, and the error for that should give the true counts.
+        return samples
+    # The draw starts from an order by content, so that the examples' order does not change it.
+    order = np.random.default_rng(seed).permutation(np.argsort(samples.questions, kind="stable"))
+    kept = np.sort([*order[labels[order]][:n_each], *order[~labels[order]][:n_each]])
+    surplus = samples.table.drop(index=kept)[["task", "example"]].assign(reason=BALANCING)
+    return Samples(
+        derived(samples.task, indices=kept),
+        [samples.items[index] for index in kept],
+        samples.table.iloc[kept].reset_index(drop=True),
+        pd.concat([samples.dropped, surplus]) if len(samples.dropped) else surplus,
+    )
+
+
+def balance_table(before: Samples, after: Samples) -> pd.DataFrame:
+    """One row: the classes' sizes before balancing, the model's accuracy then, and what is left."""
+    labels, are_generated = before.labels, "answer" in before.table
+    row = {
+        "task": before.task.name,
+        "n_label_0": (~labels).sum(),
+        "n_label_1": labels.sum(),
+        "accuracy": (~labels).mean() if are_generated else np.nan,
+        "n_kept": len(after.items),
+    }
+    return pd.DataFrame([row])
+
+
+def balance_finding(table: pd.DataFrame) -> str:
+    row = table.iloc[0]
+    total = row.n_label_0 + row.n_label_1
+    before = f"{row.n_label_1} of {total} examples had label 1"
+    if pd.notna(row.accuracy):
+        before = f"{row.accuracy:.0%} of the model's {total} answers were right"
+    return f"Before balancing, {before}. {row.n_kept // 2} of each class were kept."
+
+
+def leak_doubts(samples: Samples) -> list[str]:
+    """Whether the answer that the probe reads gives the label away.
+
+    It does if, for nine in ten of each class, other questions have the same answer and all of them
+    have the same label.
+    """
+    answers = samples.table.get("answer")
+    if answers is None:
+        answers = [example.answers[0] if example.answers else "" for example in samples.task]
+    table = pd.DataFrame(
+        {
+            "question": samples.questions,
+            "answer": [normalise(answer) or answer for answer in answers],
+            "label": samples.labels,
+        }
+    ).drop_duplicates()
+    same_answer = table.groupby("answer")["label"]
+    tells = (same_answer.transform("size") > 1) & (same_answer.transform("nunique") == 1)
+    if table["label"].nunique() < 2 or tells.groupby(table["label"]).mean().min() < 0.9:
+        return []
+    return [
+        f"The answers determine the labels: {table['answer'][tells].iloc[0]!r}, for one, always "
+        "has the same label. The probe reads the answer's last token, so it can score well by "
+        "recognising that token alone. Use position='last' to read before the answer, or keep the "
+        "label out of the answers."
+    ]
+
+
 def label_doubts(labels: Labels, cut_off: pd.Series | None) -> list[str]:
     doubts = []
     if (rarer := min(labels.sum(), (~labels).sum())) < 20:
@@ -94,6 +170,17 @@ def label_doubts(labels: Labels, cut_off: pd.Series | None) -> list[str]:
             "count as wrong for that alone. Raise it, or use a template that gets short answers."
         )
     return doubts
+
+
+def one_sided_doubts(labels: Labels) -> list[str]:
+    """For the labels that a probe is fitted to."""
+    commoner = max(labels.mean(), 1 - labels.mean())
+    if commoner < 0.8:
+        return []
+    return [
+        f"The labels are one-sided: {commoner:.0%} of the samples are of one class, so the probe "
+        "predicts that class for nearly all. balance=True keeps as many of one as of the other."
+    ]
 
 
 def given(runner: Runner, task: Task, posed: Task, labels: Sequence[bool] | None) -> Samples:

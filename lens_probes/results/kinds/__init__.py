@@ -7,6 +7,7 @@ import pkgutil
 
 import pandas as pd
 
+from lens_probes.results.clusters import ClusterBy, clustered
 from lens_probes.results.kind import Kind, Measured
 from lens_probes.results.summary import DELTA, LEVEL
 
@@ -25,23 +26,26 @@ def named(name: str) -> Kind:
     return kind
 
 
-def summarise(result: Measured) -> pd.DataFrame:
+def summarise(result: Measured, cluster: ClusterBy = None) -> pd.DataFrame:
     kind = named(result.kind)
     groups = ["model", *kind.groups] if "model" in result.rows else list(kind.groups)
     try:
-        table = kind.summarise(result, groups, kind.metrics)
+        table = kind.summarise(clustered(result, cluster), groups, kind.metrics)
     except KeyError as error:
         raise ValueError(
             f"These are not the rows of a result of {result.kind}: a column is missing ({error})."
         ) from error
-    return table.filter([*groups, "detector", *LEVEL, *DELTA])
+    columns = [*groups, "detector", *LEVEL, *DELTA]
+    if "n_clusters" in table and (table["n_clusters"] < table["n"]).any():
+        columns.append("n_clusters")
+    return table.filter(columns)
 
 
 def headline(result: Measured) -> pd.DataFrame:
     """The few rows of the summary to read first."""
-    return named(result.kind).headline(result, summarise(result))
+    return named(result.kind).headline(clustered(result), summarise(result))
 
 
 def findings(result: Measured) -> list[str]:
     """What the summary of one model's result shows, in words."""
-    return named(result.kind).findings(result, summarise(result))
+    return named(result.kind).findings(clustered(result), summarise(result))

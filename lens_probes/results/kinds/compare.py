@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.results import draws
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import built_in
 from lens_probes.results.summary import (
@@ -44,7 +45,9 @@ def _draw(plot: Plot) -> go.Figure:
         chance = _chance(plot.result.tables["chance"], table)
         for column, operation in enumerate(_OPERATIONS):
             panel = 2 * row + column
-            _draw_whole_models(canvas, panel, table[table["operation"].isna()], span, palette)
+            whole_models = table[table["operation"].isna()]
+            _draw_whole_models(canvas, panel, whole_models, span, palette)
+            _draw_spread(canvas, panel, draws.of_points(plot, whole_models), span, palette)
             _draw_heads(canvas, panel, table[table["operation"] == operation], palette)
             canvas.level(panel, 100 * chance, span, "Chance")
     canvas.figure.update_xaxes(tickvals=list(range(1, most_heads + 1)), range=span)
@@ -80,6 +83,16 @@ def _draw_whole_models(
             marker={"color": colour, "symbol": "square"},
         )
         canvas.add(panel, interval, name)
+
+
+def _draw_spread(
+    canvas: Canvas, panel: int, table: pd.DataFrame, span: list[float], palette: Mapping[str, str]
+) -> None:
+    """A band from the lowest to the highest score of each pruning's calibration draws."""
+    for series, scores in table.groupby("series", sort=False)["value"]:
+        name = f"{_WHOLE_MODELS[str(series)]} (range of calibration draws)"
+        low, high = [scores.min()] * 2, [scores.max()] * 2
+        canvas.band(panel, span, low, high, palette[str(series)], name, in_legend=True)
 
 
 def _draw_heads(

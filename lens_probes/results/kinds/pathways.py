@@ -34,6 +34,11 @@ def _views(result: Measured) -> list[str]:
 
 
 def _draw(plot: Plot) -> go.Figure:
+    if plot.cluster is not None and plot.view in (*_GAPS, "auroc"):
+        raise ValueError(
+            f"The bands of {plot.view!r} were computed when the study ran, so cluster= cannot "
+            "change them. They count copies of a question once."
+        )
     if plot.view in _GAPS:
         return _gaps(plot)
     special = {"auroc": _auroc, "flip_rate": _flip_rate, "scatter": _samples, "saliency": _saliency}

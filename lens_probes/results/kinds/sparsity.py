@@ -5,6 +5,7 @@ from __future__ import annotations
 import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.results import draws
 from lens_probes.results.charts import curves
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import built_in
@@ -12,6 +13,7 @@ from lens_probes.results.summary import (
     average_if_any,
     task_scores,
 )
+from lens_probes.results.theme import Canvas
 
 
 def _draw(plot: Plot) -> go.Figure:
@@ -22,7 +24,13 @@ def _draw(plot: Plot) -> go.Figure:
     table = pd.concat([*starts, pruned])
     table["sparsity"] *= 100
     titles = ("Sparsity (%)", plot.metric.title)
-    figure = curves(table, "sparsity", titles, colour="method", by=[plot.by, "model", "task"])
+
+    def mark_draws(canvas: Canvas, panel: int, line: pd.DataFrame, colour: str) -> None:
+        points = draws.of_points(plot, line)
+        draws.mark(canvas, panel, points["sparsity"].tolist(), points["value"].tolist(), colour)
+
+    by = [plot.by, "model", "task"]
+    figure = curves(table, "sparsity", titles, colour="method", by=by, decorate=mark_draws)
     return figure.update_yaxes(type="log") if plot.view == "perplexity" else figure
 
 

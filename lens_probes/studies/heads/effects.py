@@ -29,7 +29,7 @@ from lens_probes.readouts.candidates import Candidates, Scoring, candidates
 from lens_probes.readouts.doubts import first_token_doubts, joining_doubts
 from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.likelihood import likelihoods, scorable
-from lens_probes.readouts.record import example_index, long_form, name_of
+from lens_probes.readouts.record import example_index, long_form, metric_name, name_of
 from lens_probes.studies.heads import angles
 from lens_probes.studies.heads.screen import slopes
 
@@ -75,7 +75,7 @@ class Effects:
         if not runner.net.heads:
             raise ValueError(f"{runner.net.name} has no attention heads.")
         self.runner, self.tasks, self.metric, self.ablate = runner, tasks, metric, ablate
-        self.rank, self.name = rank, name_of(metric).replace("<lambda>", "custom")
+        self.rank, self.name = rank, metric_name(metric)
         self.base: Condition = ()
         self._index = example_index(tasks)
         self._whole = scoring == "whole_answer"

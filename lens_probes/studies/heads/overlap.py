@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from scipy import stats
 
@@ -26,10 +27,11 @@ class _Overlap(NamedTuple):
 def head_overlap(first: Result, second: Result, *, top: int = 10) -> pd.DataFrame:
     """How many of the top heads two sweeps or searches share, for each size up to `top`.
 
-    Columns: `top, shared, jaccard, heads`, the number `expected` by chance, and the hypergeometric
-    `p_value`. Chance is a draw from all of the model's heads. Two models must have the same shape,
-    and their heads correspond only if they have a common origin, such as a base model and its chat
-    version.
+    Columns: `top, shared, jaccard, heads`, the number `expected` by chance, and its `p_value`.
+    Chance is that each result ranks at random the heads that it looked at: those swept, or all of
+    the model's for a search. Each row is a test of its own, so choose the size beforehand. Two
+    models must have the same shape, and their heads correspond only if they have a common origin,
+    such as a base model and its chat version.
 
     Args:
         first: A result of `sweep_heads` or `search_heads`, like `second`.
@@ -40,32 +42,53 @@ def head_overlap(first: Result, second: Result, *, top: int = 10) -> pd.DataFram
     [1, 2, 3]
     """
     at_least(1, top=top)
-    population = _heads_in_the_model(first, second)
+    _require_same_shape(first, second)
     ours, theirs = first.heads, second.heads
+    pools = _candidates(first), _candidates(second)
     sizes = range(1, min(top, len(ours), len(theirs)) + 1)
-    overlaps = [_overlap(ours[:size], theirs[:size], population) for size in sizes]
+    overlaps = [_overlap(ours[:size], theirs[:size], pools) for size in sizes]
     return pd.DataFrame(overlaps, columns=_Overlap._fields)
 
 
-def _heads_in_the_model(first: Result, second: Result) -> int:
-    models = [result.meta.get("runs", [result.meta])[0]["model"] for result in (first, second)]
+def _model(result: Result) -> dict[str, Any]:
+    return dict(result.meta.get("runs", [result.meta])[0]["model"])
+
+
+def _require_same_shape(first: Result, second: Result) -> None:
+    models = _model(first), _model(second)
     shapes = {(model["n_layers"], model["n_heads"]) for model in models}
     if len(shapes) > 1:
         raise ValueError(
             f"The models have different layers × heads, {sorted(shapes)}, so no head corresponds "
             "to another."
         )
-    n_layers, n_heads = shapes.pop()
-    return int(n_layers * n_heads)
 
 
-def _overlap(ours: list[Head], theirs: list[Head], population: int) -> _Overlap:
+def _candidates(result: Result) -> set[Head]:
+    """The heads that could have come out on top."""
+    if result.kind == "sweep":
+        return set(result.heads)
+    model = _model(result)
+    layers = model.get("attention_layers", range(model["n_layers"]))
+    return {Head(layer, head) for layer in layers for head in range(model["n_heads"])}
+
+
+def _overlap(ours: list[Head], theirs: list[Head], pools: tuple[set[Head], set[Head]]) -> _Overlap:
     size, shared = len(ours), [str(head) for head in ours if head in theirs]
     return _Overlap(
         top=size,
         shared=len(shared),
         jaccard=len(shared) / (2 * size - len(shared)),
         heads=shared,
-        expected=size**2 / population,
-        p_value=stats.hypergeom.sf(len(shared) - 1, population, size, size),
+        expected=size**2 * len(pools[0] & pools[1]) / (len(pools[0]) * len(pools[1])),
+        p_value=_chance_of_sharing(len(shared), size, *pools),
     )
+
+
+def _chance_of_sharing(shared: int, size: int, ours: set[Head], theirs: set[Head]) -> float:
+    """That two random lists of `size` heads, one from each pool, have `shared` or more in common."""
+    n_common = len(ours & theirs)
+    # How many heads of our list are in their pool at all. With equal pools, all are.
+    reachable = np.arange(min(size, n_common) + 1)
+    chances = stats.hypergeom.pmf(reachable, len(ours), n_common, size)
+    return min(1.0, float(chances @ stats.hypergeom.sf(shared - 1, len(theirs), reachable, size)))

@@ -43,7 +43,9 @@ def control_runs(answered: Samples, bos: int, settings: Settings) -> dict[str, C
         elif name == "answer_only":
             fed = {index: answer_only(item, bos) for index, item in items.items()}
         elif name == "patching":
-            fed = _patch_right_answers(answered, settings.seed)
+            fed = _patch_right_answers(answered, settings.seed, "key")
+        elif name == "random_patching":
+            fed = _patch_right_answers(answered, settings.seed, "random")
         else:
             continue  # Saliency takes gradients, and has a function of its own.
         if fed:
@@ -64,16 +66,16 @@ def answer_only(item: Item, bos: int) -> Item:
     return Item.of((bos, *item.ids[item.n_prompt :]), item.label)
 
 
-def patched(item: Item, donors: Sequence[Item], seed: int) -> Item | None:
-    """The same answer to a question with another sample's key tokens; None if all have the same."""
+def patched(item: Item, donors: Sequence[Item], seed: int, span: str = "key") -> Item | None:
+    """The same answer to a question with another sample's tokens in a span; None if all agree."""
     order = np.random.default_rng([seed, *item.prompt]).permutation(len(donors))
-    old_phrases = _key_phrases(item)
-    offers = (_key_phrases(donors[index]) for index in order)
+    old_phrases = _phrases(item, span)
+    offers = (_phrases(donors[index], span) for index in order)
     phrases = next((offer for offer in offers if offer != old_phrases), None)
     if phrases is None:
         return None
     # The donor's phrases replace the item's, one for one. The last place takes all that are left.
-    places = _key_places(item)
+    places = _places(item, span)
     last = len(places) - 1
     phrases[last:] = [[token for phrase in phrases[last:] for token in phrase]]
     ids = list(item.ids)
@@ -82,23 +84,26 @@ def patched(item: Item, donors: Sequence[Item], seed: int) -> Item | None:
     return Item.of(ids, item.label)
 
 
-def _patch_right_answers(answered: Samples, seed: int) -> dict[int, Item]:
-    donors = sorted(answered.items, key=lambda item: item.ids)  # So that order changes nothing.
-    right = np.flatnonzero(~answered.labels)
-    attempts = {int(index): patched(answered.items[index], donors, seed) for index in right}
+def _patch_right_answers(answered: Samples, seed: int, span: str) -> dict[int, Item]:
+    items = {index: item for index, item in enumerate(answered.items) if item.spans[span]}
+    donors = sorted(items.values(), key=lambda item: item.ids)  # So that order changes nothing.
+    is_wrong = answered.labels
+    attempts = {
+        i: patched(item, donors, seed, span) for i, item in items.items() if not is_wrong[i]
+    }
     return {index: item for index, item in attempts.items() if item is not None}
 
 
-def _key_places(item: Item) -> list[slice]:
-    """Each unbroken stretch of key tokens."""
-    key = item.spans["key"]
-    starts = [position for position in key if position - 1 not in key]
-    ends = [position + 1 for position in key if position + 1 not in key]
+def _places(item: Item, span: str) -> list[slice]:
+    """Each unbroken stretch of a span's tokens."""
+    positions = item.spans[span]
+    starts = [position for position in positions if position - 1 not in positions]
+    ends = [position + 1 for position in positions if position + 1 not in positions]
     return list(map(slice, starts, ends))
 
 
-def _key_phrases(item: Item) -> list[list[int]]:
-    return [list(item.ids[place]) for place in _key_places(item)]
+def _phrases(item: Item, span: str) -> list[list[int]]:
+    return [list(item.ids[place]) for place in _places(item, span)]
 
 
 def mean_saliency(

@@ -22,11 +22,15 @@ from lens_probes.studies.pathway.nulls import flips
 
 
 class _Mixture(NamedTuple):
-    """For each sample: the gate's P(Q-anchored), and each group's expert's P(hallucinated)."""
+    """For each sample: the gate's P(Q-anchored), and each group's expert's P(hallucinated).
+
+    `vanilla` is the mixture of two experts whose groups have the right sizes but random members.
+    """
 
     gate: np.ndarray
     expert_q: np.ndarray
     expert_a: np.ndarray
+    vanilla: np.ndarray
 
     def mix(self, weight: np.ndarray) -> np.ndarray:
         return weight * self.expert_q + (1 - weight) * self.expert_a
@@ -43,20 +47,24 @@ def detector_table(
     """AUROCs at each fold's layer: the plain probe, the baselines, Mixture-of-Probes and its two ablations.
 
     Mixture-of-Probes is π·p_Q + (1 − π)·p_A. The gate π, which is the self-awareness probe,
-    predicts the group from clean activations, and each expert is trained on its own group.
+    predicts the group from clean activations, and each expert is trained on its own group. One
+    ablation draws π at random. The other trains the experts on random subsets of the groups' sizes.
     """
     labels, fold = samples["label"].to_numpy(bool), samples["fold"].to_numpy()
-    mixture = _fit_mixture(clean, blocked, labels, fold, layers, c)
+    mixture = _fit_mixture(clean, blocked, labels, fold, layers, c, seed)
     random_gate = np.random.default_rng(seed).random(len(labels))
-    scores = samples.assign(mixture=mixture.mix(mixture.gate), random_gate=mixture.mix(random_gate))
+    scores = samples.assign(
+        mixture=mixture.mix(mixture.gate),
+        random_gate=mixture.mix(random_gate),
+        vanilla=mixture.vanilla,
+    )
     columns = DETECTORS | {
         "Mixture-of-Probes": "mixture",
         "MoP, random gate": "random_gate",
-        # Two experts trained on all the data are both the plain probe, whatever the gate says.
-        "MoP, vanilla experts": "p_probe",
+        "MoP, vanilla experts": "vanilla",
     }
     of_hallucination = aurocs(scores, ["task"], columns).assign(target="hallucination")
-    value, low, high = auroc(samples["flipped"], mixture.gate)
+    value, low, high = auroc(samples["flipped"], mixture.gate, cluster=samples["cluster"])
     of_pathway = {
         "task": samples["task"].iloc[0],
         "detector": "self-awareness probe",
@@ -65,6 +73,7 @@ def detector_table(
         "low": low,
         "high": high,
         "n": len(labels),
+        "n_clusters": samples["cluster"].nunique(),
         "target": "pathway",
     }
     return pd.concat([of_hallucination, pd.DataFrame([of_pathway])], ignore_index=True)
@@ -77,9 +86,11 @@ def _fit_mixture(
     fold: Int[np.ndarray, "example"],
     layers: Int[np.ndarray, "example"],
     c: float,
+    seed: int,
 ) -> _Mixture:
     """Score each fold with a gate and two experts that were fitted on the other folds."""
-    gate, expert_q, expert_a = np.empty((3, len(labels)))
+    gate, expert_q, expert_a, vanilla_q, vanilla_a = np.empty((5, len(labels)))
+    rng = np.random.default_rng(seed)
     for test_fold in range(fold.max() + 1):
         train, test = fold != test_fold, fold == test_fold
         layer = layers[test][0]
@@ -94,10 +105,20 @@ def _fit_mixture(
         before = probes.predict(train_features[:, None])
         after = probes.predict(blocked[train, layer][:, None])
         q_anchored = flips(before, after)[:, 0]
+        # The draw starts from an order by content, so that the samples' order does not change it.
+        at_random = np.zeros(len(q_anchored), bool)
+        by_content = np.argsort(before[:, 0], kind="stable")
+        at_random[rng.permutation(by_content)[: q_anchored.sum()]] = True
+        experts = (
+            (expert_q, q_anchored),
+            (expert_a, ~q_anchored),
+            (vanilla_q, at_random),
+            (vanilla_a, ~at_random),
+        )
         with many_small_fits():
             gate[test] = predict(fit(train_features, q_anchored, c), test_features)
-            for expert, group in ((expert_q, q_anchored), (expert_a, ~q_anchored)):
+            for expert, group in experts:
                 expert[test] = predict(
                     fit(train_features[group], train_labels[group], c), test_features
                 )
-    return _Mixture(gate, expert_q, expert_a)
+    return _Mixture(gate, expert_q, expert_a, gate * vanilla_q + (1 - gate) * vanilla_a)

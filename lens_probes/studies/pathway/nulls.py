@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from lens_probes.results.corrections import ALPHA
 from lens_probes.results.summary import SMALLEST_GROUP
 
 Probabilities = Float[np.ndarray, "example layer"]
@@ -49,6 +50,8 @@ def gaps(
 ) -> pd.DataFrame:
     """Each layer's Q − A gaps, with their permutation band and what the mean shift alone gives.
 
+    `p_corrected` and `survives_correction` allow for the number of layers.
+
     Args:
         shifted: The probes' output under the mean shift.
         traits: By name, a true or false for each sample. Their gaps are in percentage points.
@@ -76,7 +79,12 @@ def gaps(
                     ),
                 }
             )
-    return pd.DataFrame(rows)
+    table = pd.DataFrame(rows).assign(p_corrected=np.nan)
+    for name, by_layer in table.groupby("metric"):
+        shuffled = np.stack([null[layer, str(name)] for layer in by_layer["layer"]], axis=1)
+        table.loc[by_layer.index, "p_corrected"] = _corrected(by_layer["gap"].to_numpy(), shuffled)
+    table["p_corrected"] = np.maximum(table["p_corrected"], table["p_value"])
+    return table.assign(survives_correction=table["exceeds_null"] & (table["p_corrected"] <= ALPHA))
 
 
 def directions(clean: Probabilities, edited: Probabilities) -> pd.DataFrame:
@@ -140,6 +148,16 @@ def _test(gap: float, null: np.ndarray) -> _Test:
     # A gap that is nearer to zero than the null's is no evidence of anything.
     exceeds = gap > max(high, 0) + _ROUNDING or gap < min(low, 0) - _ROUNDING
     return _Test(low, high, p_value, bool(exceeds))
+
+
+def _corrected(
+    observed: Float[np.ndarray, "layer"], shuffled: Float[np.ndarray, "shuffle layer"]
+) -> Float[np.ndarray, "layer"]:
+    """How often a shuffle has, at any layer, a gap as unusual as this one (Westfall and Young)."""
+    every = pd.DataFrame(np.vstack([observed, shuffled]))
+    spread = every.std().where(lambda deviation: deviation > _ROUNDING)
+    unusual = ((every - every.mean()) / spread).abs().fillna(0).to_numpy()
+    return (unusual.max(1, keepdims=True) >= unusual[0] - _ROUNDING).mean(0)
 
 
 def _gap(values: np.ndarray, flipped: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ class Readings:
 def probe(
     runner: Runner, items: Sequence[Item], about: pd.DataFrame, settings: Settings
 ) -> Readings:
-    """`about` has a row for each item, with its `label`, `label_shuffled` and `fold`."""
+    """`about` has a row for each item, with its `label`, `label_shuffled`, `fold` and `cluster`."""
     labels, shuffled_labels = about["label"].to_numpy(bool), about["label_shuffled"].to_numpy(bool)
     fold, c = about["fold"].to_numpy(), settings.c
     block_key = (knockout("key", when=settings.when),)
@@ -90,7 +90,7 @@ def probe(
     scored = about.assign(
         p_probe=fair.clean, p_shuffled=fair.shuffled, flipped=flips(fair.clean, fair.knockout)
     )
-    everyone = np.arange(len(items))
+    everyone, once = np.arange(len(items)), ~about["cluster"].duplicated().to_numpy()
     return Readings(
         probes=probes,
         scores=scores,
@@ -99,7 +99,9 @@ def probe(
             "knockout": Outcome(everyone, scores.knockout),
             "mean_shift": Outcome(everyone, _under_mean_shift(probes, clean, blocked)),
         },
-        verdict=verdicts.verdict(labels, fair.clean, fair.knockout, fair.retrained),
+        verdict=verdicts.verdict(
+            labels[once], fair.clean[once], fair.knockout[once], fair.retrained[once], fold[once]
+        ),
         detectors=detector_table(scored, clean, blocked, layers, c, settings.seed),
     )
 

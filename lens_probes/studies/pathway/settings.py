@@ -7,7 +7,8 @@ from typing import Literal
 
 from lens_probes.arguments import MAX_PERMUTATIONS, at_least, at_most, one_of
 
-CONTROLS = ("random", "patching", "answer_only", "saliency")
+CONTROLS = ("random", "patching", "answer_only", "saliency")  # These run by default.
+ALL_CONTROLS = (*CONTROLS, "random_patching")
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,11 @@ class Settings:
     folds: int
     permutations: int
     seed: int
+    balance: bool
 
     def __post_init__(self) -> None:
         for name in self.controls:
-            one_of("controls", name, CONTROLS)
+            one_of("controls", name, ALL_CONTROLS)
         at_least(1, max_new_tokens=self.max_new_tokens, permutations=self.permutations)
         at_most(MAX_PERMUTATIONS, permutations=self.permutations)
         at_least(3, folds=self.folds)

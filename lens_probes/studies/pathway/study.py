@@ -43,6 +43,7 @@ def pathways(
     abstain_template: str | None = None,
     max_new_tokens: int = 12,
     correct: Judge = matches,
+    balance: bool = False,
     c: float = 0.01,
     folds: int = 5,
     permutations: int = 1000,
@@ -70,13 +71,17 @@ def pathways(
             that has no span `"key"` uses `"subject"`, or else the rule-based extractor.
         when: Where attention is blocked, as in `knockout`.
         controls: Which of the paper's to run: `"random"`, `"patching"`, `"answer_only"` and
-            `"saliency"`. The null controls need no pass and always run.
+            `"saliency"`, and on request `"random_patching"`, which patches as many tokens outside
+            the key. The null controls need no pass and always run.
+        balance: Keep as many wrong answers as right ones. Without it, the probe of a model that is
+            mostly wrong calls every answer wrong, and little can flip. `tables["balance"]` has the
+            model's accuracy before balancing.
         template: A text with `{prompt}` to ask with, in place of the built-in prompt.
         abstain_template: The same for the I-don't-know measurement.
         site: As in `fit_probes`, like `correct`, `max_new_tokens`, `c` and `folds`.
         limit: Use the first questions of each task.
         permutations: How many shuffles make the null band of the gaps, up to 100,000.
-        seed: Draws the folds, the shuffles and the controls' random choices.
+        seed: Draws the balanced samples, the folds, the shuffles and the controls' random choices.
 
     A random model answers nothing rightly, so this example judges by the question instead:
 
@@ -101,6 +106,7 @@ def pathways(
         folds,
         permutations,
         seed,
+        balance,
     )
     tasks, runner = as_tasks(questions, limit=limit), Runner(model, "hugging_face", **options)
     conditions = {"knockout": (knockout("key", when=when),)}
@@ -110,13 +116,16 @@ def pathways(
     failures = []
     for marked in [marking.mark(task, key) for task in tasks]:
         name = marked.task.name
-        answered = _answer(runner, marked.task, correct, settings)
+        unbalanced = _answer(runner, marked.task, correct, settings)
+        answered = samples.balanced(unbalanced, seed) if balance else unbalanced
         try:
             fold = split(answered.task, answered.labels, folds, seed, name)
         except ValueError as error:  # Too few right or too few wrong answers to fit a probe.
             failures.append(str(error))
         else:
             studied[name] = marked.renumber(_study(runner, answered, fold, settings))
+            if balance:
+                studied[name]["balance"] = samples.balance_table(unbalanced, answered)
     if not studied:
         raise ValueError(failures[0])
 
@@ -170,15 +179,16 @@ def _describe(
 ) -> pd.DataFrame:
     """A row for each sample, with all that is known of it before any probe is fitted."""
     examples, items = answered.task, answered.items
-    popularity = [max(float(example.meta.get("popularity", np.nan)), 1) for example in examples]
+    popularity = np.array([example.meta.get("popularity") for example in examples], float)
     return answered.table.assign(
         label_shuffled=shuffle(answered.labels, fold, settings.seed),
         question=[example.text for example in examples],
         correct=~answered.labels,
         fold=fold,
+        cluster=answered.questions,
         abstained=_abstentions(runner, answered, settings),
         p_true=samples.p_true(runner, answered),
-        log_popularity=np.log10(popularity),
+        log_popularity=np.log10(popularity.clip(min=1)),
         repeats_key=list(map(marking.repeats_key, examples, answered.table["answer"])),
         n_key=[len(item.spans["key"]) for item in items],
         n_random=[len(item.spans["random"]) for item in items],

@@ -26,24 +26,25 @@ def make_tables(
     """`about` has a row for each sample, and `outcomes` an entry for each condition."""
     clean, blocked, best = readings.scores.clean, readings.scores.knockout, readings.best_layer
     group = np.where(nulls.flips(clean, blocked), "Q-anchored", "A-anchored")
-    samples = about.drop(columns=["label", "label_shuffled"]).assign(
+    samples = about.drop(columns=["label", "label_shuffled", "cluster"]).assign(
         layer=best,
         p_clean=clean[:, best],
         p_knockout=blocked[:, best],
         group=group[:, best],
         saliency=saliency,
     )
+    once = ~about["cluster"].duplicated().to_numpy()  # A shuffle must not part a question's copies.
     traits = {
-        "accuracy": about["correct"].to_numpy(bool),
-        "idk_rate": about["abstained"].to_numpy(bool),
+        "accuracy": about["correct"].to_numpy(bool)[once],
+        "idk_rate": about["abstained"].to_numpy(bool)[once],
     }
-    shifted = outcomes["mean_shift"].probabilities
+    outputs = clean[once], blocked[once], outcomes["mean_shift"].probabilities[once]
     return {
         "rows": _rows(about, clean, group, outcomes),
         "verdict": readings.verdict,
         "detectors": readings.detectors,
         "auroc": _auroc_by_layer(about, readings.scores),
-        "gaps": nulls.gaps(clean, blocked, shifted, traits, settings.permutations, settings.seed),
+        "gaps": nulls.gaps(*outputs, traits, settings.permutations, settings.seed),
         "flips": nulls.directions(clean, blocked),
         "answers": _commonest_answers(samples),
         "samples": samples,
@@ -81,7 +82,7 @@ def _auroc_by_layer(about: pd.DataFrame, scores: Scores) -> pd.DataFrame:
         "shuffled labels": scores.shuffled,
     }
     layers = {"layer": range(scores.clean.shape[1])}
-    rows = long_form([about[["task", "label", "label_shuffled"]], layers], **detectors)
+    rows = long_form([about[["task", "label", "label_shuffled", "cluster"]], layers], **detectors)
     return aurocs(rows, ["task", "layer"], {name: name for name in detectors})
 
 

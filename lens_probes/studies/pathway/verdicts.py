@@ -8,9 +8,16 @@ import numpy as np
 import pandas as pd
 
 from lens_probes.readouts.answers import normalise
-from lens_probes.readouts.probes.samples import label_doubts
+from lens_probes.readouts.probes.samples import (
+    BALANCING,
+    balance_finding,
+    label_doubts,
+    one_sided_doubts,
+)
+from lens_probes.results.corrections import ALPHA
 from lens_probes.results.intervals import auroc
 from lens_probes.results.summary import SMALLEST_GROUP
+from lens_probes.studies.pathway.modes import ENOUGH_SAMPLES, p_one_mode
 from lens_probes.studies.pathway.nulls import flips
 
 _FEW_SAMPLES = 20
@@ -33,21 +40,34 @@ VERDICTS = {
         "No evidence of two pathways: the knockout weakens the probe, but too few samples fall "
         "in one of the groups."
     ),
+    "too small to tell": (
+        "Too few samples to tell one pathway from two: the knockout takes part of the probe's "
+        f"signal, and the test for two kinds of sample needs about {ENOUGH_SAMPLES} questions."
+    ),
+    "partly question-dependent": (
+        "Partly question-dependent: the knockout takes part of the probe's signal, but its effect "
+        "shows no two modes. One signal that is weakened in all samples would look the same."
+    ),
     "two pathways": (
-        "Consistent with two pathways: the knockout takes part of the probe's signal and leaves "
-        "part. This does not prove that different samples use them."
+        "Consistent with two pathways: the knockout takes part of the probe's signal, and its "
+        "effect has two modes, so some samples lose much more than others."
     ),
 }
 
 
 def verdict(
-    labels: np.ndarray, clean: np.ndarray, edited: np.ndarray, retrained: np.ndarray
+    labels: np.ndarray,
+    clean: np.ndarray,
+    edited: np.ndarray,
+    retrained: np.ndarray,
+    fold: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """One row: a key of VERDICTS, and the AUROCs behind it. Shuffling or shifting cannot fake those."""
+    """One row: a key of VERDICTS, and the AUROCs and the test for two modes that it rests on."""
     before, before_low, _ = auroc(labels, clean)
     after, after_low, _ = auroc(labels, edited)
     lost, lost_low, _ = auroc(labels, clean, minus=edited)
     flipped = flips(clean, edited)
+    p_value = p_one_mode(clean, edited, np.zeros(len(clean), int) if fold is None else fold)
     # Each test is listed under the verdict for failing it. The first that fails decides.
     tests = {
         "no signal": before_low > 0.5,
@@ -55,12 +75,15 @@ def verdict(
         "question only": after_low > 0.5,
         "mostly question": after - 0.5 >= (before - 0.5) / 4,
         "too few": min(flipped.sum(), (~flipped).sum()) >= SMALLEST_GROUP,
+        "too small to tell": p_value < ALPHA or len(labels) >= ENOUGH_SAMPLES,
+        "partly question-dependent": p_value < ALPHA,
     }
     name = next((failure for failure, passed in tests.items() if not passed), "two pathways")
     scores = {
         "auroc": before,
         "auroc_knockout": after,
         "auroc_retrained": auroc(labels, retrained)[0],
+        "p_one_mode": p_value,
     }
     return pd.DataFrame([{"verdict": name} | scores])
 
@@ -76,17 +99,33 @@ def findings(tables: dict[str, pd.DataFrame]) -> list[str]:
         VERDICTS[summary.verdict],
     ]
     for metric, by_layer in tables["gaps"].groupby("metric", sort=False):
-        row = by_layer[by_layer["layer"] == layer].iloc[0]
-        if pd.notna(row.p_value):
-            outcome = "exceeds" if row.exceeds_null else "does not exceed"
-            lines.append(
-                f"The {_METRIC_NAMES[metric]} gap (Q − A) is {row.gap:+.0f} points and {outcome} its "
-                "null in size: shuffled knockout outputs give "
-                f"{row.null_low:+.0f} to {row.null_high:+.0f}. It exceeds it at "
-                f"{by_layer['exceeds_null'].sum()} of {by_layer['p_value'].count()} layers, where chance "
-                "alone gives up to 5 %."
-            )
+        if by_layer["p_value"].notna().any():
+            lines.append(_gap_finding(_METRIC_NAMES[metric], by_layer.set_index("layer"), layer))
+    if "balance" in tables:
+        lines.append(balance_finding(tables["balance"]))
     return lines
+
+
+def _gap_finding(name: str, by_layer: pd.DataFrame, best_layer: int) -> str:
+    """The gap at the probe's best layer, and what survives a correction for all layers."""
+    best = by_layer.loc[best_layer]
+    at_best = f"cannot be tested at layer {best_layer}, where a group is too small"
+    if pd.notna(best.p_value):
+        at_best = (
+            f"is {best.gap:+.0f} points at layer {best_layer}, where shuffled knockout outputs give "
+            f"{best.null_low:+.0f} to {best.null_high:+.0f}"
+        )
+    survivors = by_layer.index[by_layer["survives_correction"]]
+    conclusion = "at none, so it is no evidence that the groups differ"
+    if len(survivors):
+        conclusion = (
+            f"at layer{'s' if len(survivors) > 1 else ''} {', '.join(map(str, survivors))}, so "
+            "there the groups differ by more than their definition explains"
+        )
+    return (
+        f"The {name} gap (Q − A) {at_best}. After a correction for the number of layers tested "
+        f"({by_layer['p_value'].count()}), it exceeds its null {conclusion}."
+    )
 
 
 def doubts(tables: dict[str, pd.DataFrame]) -> list[str]:
@@ -96,6 +135,7 @@ def doubts(tables: dict[str, pd.DataFrame]) -> list[str]:
         *_dropped_samples(tables["dropped"]),
         *_tiny_groups(samples, layer),
         *label_doubts(~samples["correct"].to_numpy(bool), samples["cut_off"]),
+        *one_sided_doubts(~samples["correct"].to_numpy(bool)),
         *_restated_keys(samples),
         *_one_sided_probe(samples, layer),
         *_one_way_flips(tables["flips"], layer),
@@ -108,7 +148,8 @@ def doubts(tables: dict[str, pd.DataFrame]) -> list[str]:
 
 def _dropped_samples(dropped: pd.DataFrame) -> Iterator[str]:
     for reason, count in dropped["reason"].value_counts().items():
-        yield f"{count} samples were dropped: {reason}."
+        if reason != BALANCING:  # The user asked for that, and the findings give the count.
+            yield f"{count} samples were dropped: {reason}."
 
 
 def _tiny_groups(samples: pd.DataFrame, layer: int) -> Iterator[str]:
@@ -132,8 +173,7 @@ def _one_sided_probe(samples: pd.DataFrame, layer: int) -> Iterator[str]:
     if rarer < _FEW_SAMPLES:
         yield (
             f"At layer {layer} the probe gives {len(samples) - rarer} of {len(samples)} samples "
-            "the same class, so few can flip. Use more questions, or ones that the model gets "
-            "right about half of the time."
+            "the same class, so few can flip. Use more questions, with balance=True."
         )
 
 

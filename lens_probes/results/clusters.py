@@ -1,0 +1,183 @@
+"""Which examples are not independent of each other, and how many independent ones they are worth.
+
+A *cluster* is a set of examples that tend to have the same outcome. Copies of a question always
+form one. On request, so do the examples of one `meta["group"]` or one `meta["template"]`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from lens_probes.arguments import one_of
+
+ClusterBy = Literal["group", "template"] | None
+_HELD_OUT = " (held out)"  # What a search adds to the names of the tasks that it held out.
+# Outputs of the model that two different questions practically never share, digit for digit.
+_TELLING_COLUMNS = (
+    "loglikelihoods",
+    "p_clean",
+    "p_probe",
+    "prob",
+    "direct_effect",
+    "relative_change",
+)
+
+
+class Clustered(NamedTuple):
+    """A result whose rows have the column `cluster`, if any of its examples belong together."""
+
+    kind: str
+    rows: pd.DataFrame
+    meta: Mapping[str, Any]
+    tables: Mapping[str, pd.DataFrame]
+
+
+def question_id(example: Any) -> str:
+    """A digest that copies of a question share: of its prompt, answers and choices in any order."""
+    content = [
+        example.prompt,
+        sorted(example.answers),
+        sorted(example.choices),
+        example.meta.get("continuation"),
+    ]
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
+        :16
+    ]
+
+
+def question_table(tasks: Iterable[Any], rows: pd.DataFrame) -> pd.DataFrame:
+    """`task, example, question, group, template` for each example, numbered as in the rows."""
+    records = [
+        (task.name, number, question_id(example), *_group_and_template(example))
+        for task in tasks
+        for number, example in zip(task._numbers, task, strict=True)
+    ]
+    table = pd.DataFrame(records, columns=["task", "example", "question", "group", "template"])
+    table = table.astype({"group": "string", "template": "string"})
+    if "split" in rows:
+        table = _with_splits(table, rows)
+    if "task" in rows and "n_prompts" not in rows:  # A study may also record tasks of other uses.
+        table = table[table["task"].isin(rows["task"].unique())]
+    return table.drop_duplicates(_example_keys(table), ignore_index=True)
+
+
+def clustered(result: Any, by: ClusterBy = None) -> Clustered:
+    """The result, with a number for each row's cluster."""
+    one_of("cluster", by, (None, "group", "template"))
+    rows = result.rows.drop(columns="cluster", errors="ignore")
+    if "n_prompts" in rows:
+        rows = _widened_for_copies(rows, result.tables.get("questions"), by)
+    elif {"task", "example"} <= set(rows):
+        keys = _example_keys(rows)
+        examples = _examples(result, keys)
+        examples["cluster"] = _cluster_numbers(examples, by)
+        if examples.duplicated([*examples.filter(["model"]), "cluster"]).any():
+            rows = rows.assign(cluster=rows[keys].merge(examples, how="left")["cluster"].to_numpy())
+    return Clustered(result.kind, rows, result.meta, result.tables)
+
+
+def _group_and_template(example: Any) -> list[str | None]:
+    values = (example.meta.get(key) for key in ("group", "template"))
+    return [None if value is None or value == "" else str(value) for value in values]
+
+
+def _example_keys(table: pd.DataFrame) -> list[str]:
+    return list(table.filter(["model", "split", "task", "example"]))
+
+
+def _with_splits(table: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """A search records each held-out task under a new name, and numbers it afresh. Undo both."""
+    is_held_out = table["task"].str.endswith(_HELD_OUT) & (rows["split"] == "held_out").any()
+    table = table.assign(split=np.where(is_held_out, "held_out", "search"))
+    table.loc[is_held_out, "task"] = table.loc[is_held_out, "task"].str.removesuffix(_HELD_OUT)
+    if "n_prompts" not in rows:
+        for task, numbers in rows[rows["split"] == "held_out"].groupby("task")["example"]:
+            table.loc[is_held_out & (table["task"] == task), "example"] = np.unique(numbers)
+    return table
+
+
+def _examples(result: Any, keys: list[str]) -> pd.DataFrame:
+    """A row for each example in the rows, with what is known of it."""
+    examples = result.rows[keys].drop_duplicates(ignore_index=True)
+    if "questions" in result.tables:
+        examples = examples.merge(result.tables["questions"], how="left", validate="1:1")
+    examples = examples.reindex(columns=[*keys, "question", "group", "template"])
+    examples["is_recorded"] = examples["question"].notna()
+    if not examples["is_recorded"].all():
+        inferred = _same_outputs(result, keys).astype(str)
+        examples["question"] = np.where(examples["is_recorded"], examples["question"], inferred)
+    return examples
+
+
+def _same_outputs(result: Any, keys: list[str]) -> np.ndarray:
+    """Release 0.1.0 recorded no questions. There, copies are the examples whose outputs all agree.
+
+    It gives a number for each example, in the order of the rows, which only copies share.
+    """
+    rows = result.rows
+    example = rows.groupby(keys, sort=False, dropna=False).ngroup().to_numpy()
+    columns = list(rows.filter(_TELLING_COLUMNS))
+    if result.meta.get("metric") in ("kl", "logit_diff", "prob", "loss") and "value" in rows:
+        columns.append("value")
+    is_from_a_run = "versions" in result.meta or "runs" in result.meta
+    if not columns or not is_from_a_run or result.kind == "tokens":
+        return np.unique(example)
+    outputs = rows[columns[0]]
+    if outputs.dtype == object:
+        outputs = outputs.map(str)
+    placed = pd.DataFrame({"output": outputs, "place": outputs.groupby(example).cumcount()})
+    return pd.util.hash_pandas_object(placed, index=False).groupby(example).sum().to_numpy()
+
+
+def _cluster_numbers(examples: pd.DataFrame, by: ClusterBy) -> np.ndarray:
+    """Examples are in one cluster if a chain of shared questions, or values of `by`, links them."""
+    question = pd.factorize(examples["question"])[0]
+    if by is None:
+        return question
+    if not examples["is_recorded"].all():
+        raise ValueError(
+            f"cluster={by!r} needs each example's {by}, which this result does not hold: it is "
+            "not made of examples, or release 0.1.0 stored it. In that case, run it again."
+        )
+    value = pd.factorize(examples[by])[0]
+    has_value = value >= 0
+    if not has_value.any():
+        raise ValueError(
+            f"cluster={by!r}, but no example has a {by}. Give them meta={{{by!r}: ...}}, or load "
+            f"them with columns={{{by!r}: ...}}."
+        )
+    # A graph whose vertices are the questions, and after them the values.
+    size = 2 * len(examples)
+    links = (question[has_value], len(examples) + value[has_value])
+    graph = coo_array((np.ones(has_value.sum()), links), shape=(size, size))
+    return connected_components(graph, directed=False)[1][question]
+
+
+def _widened_for_copies(
+    rows: pd.DataFrame, questions: pd.DataFrame | None, by: ClusterBy
+) -> pd.DataFrame:
+    """The angle's rows bring an interval that took all prompts to be independent."""
+    if by is not None:
+        raise ValueError(
+            f"cluster={by!r} needs a value for each example, and the angle belongs to the whole "
+            "set. Use another metric, such as 'kl'."
+        )
+    if questions is None:
+        return rows
+    stretch = np.ones(len(rows))
+    sets, of_rows = (
+        table.reindex(columns=["model", "split"], fill_value="") for table in (questions, rows)
+    )
+    for key, prompts in questions["question"].groupby([sets["model"], sets["split"]]):
+        copies = prompts.value_counts()
+        stretch[(of_rows == list(key)).all(axis=1)] = np.sqrt((copies**2).sum() / copies.sum())
+    low, high = (rows[end] + (stretch - 1) * (rows[end] - rows["value"]) for end in ("low", "high"))
+    return rows.assign(low=low.clip(lower=0), high=high)

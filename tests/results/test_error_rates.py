@@ -1,0 +1,184 @@
+"""How often each test reports something where there is nothing, and how often the verdict finds two groups.
+
+`python -m tests.results.test_error_rates` prints the tables of docs/intervals.md. The tests here
+take fewer draws, so their limits leave room for the simulation's own noise.
+"""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from scipy.special import expit
+
+from lens_probes.head import Head
+from lens_probes.readouts.probes.classifiers import CrossValidated, choose_layers
+from lens_probes.results import corrections
+from lens_probes.results.intervals import auroc, wilson
+from lens_probes.studies.heads import overlap
+from lens_probes.studies.pathway import nulls, verdicts
+from tests.results.test_coverage import ROOT, markdown
+
+NOISES = {
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "heavy-tailed": lambda rng, shape: rng.standard_t(3, shape) / np.sqrt(3),
+    "skewed": lambda rng, shape: rng.exponential(size=shape) - 1,
+}
+ONE_SIGNAL = {
+    "Halved in all": lambda rng, n: np.full(n, 0.5),
+    "Weakened by degrees": lambda rng, n: rng.random(n),
+}
+TWO_GROUPS = {
+    f"Lost in {percent} %": lambda rng, n, percent=percent: rng.random(n) >= percent / 100
+    for percent in (25, 50, 80)
+}
+
+
+def rate(happens, draws):
+    rng = np.random.default_rng(0)
+    return 100 * np.mean([happens(rng) for _ in range(draws)])
+
+
+def probe_outputs(rng, n, kept, noise="normal"):
+    """Labels, then clean logits with an AUROC of 0.92, of which the knockout keeps a part."""
+    labels = rng.random(n) < 0.5
+    clean = np.where(labels, 2, -2) + 2 * rng.normal(size=n)
+    edited = kept(rng, n) * clean + 0.7 * NOISES[noise](rng, n)
+    return labels, expit(clean), expit(edited)
+
+
+def two_pathways(n, kept, noise, draws):
+    def is_said(rng):
+        labels, clean, edited = probe_outputs(rng, n, kept, noise)
+        table = verdicts.verdict(labels, clean, edited, edited, np.arange(n) % 5)
+        return table["verdict"].item() == "two pathways"
+
+    return rate(is_said, draws)
+
+
+def gap_table(rng):
+    """12 layers, at which the knockout's output has nothing to do with the sample."""
+    right = rng.random(100) < 0.5
+    clean = expit(np.where(right, -1, 1)[:, None] + rng.normal(size=(100, 12)))
+    edited = expit(rng.normal(size=(100, 12)))
+    table = nulls.gaps(clean, edited, edited, {"accuracy": right}, 199, int(rng.integers(1000)))
+    return table[table["metric"] == "accuracy"]
+
+
+def sweep_rows(rng, noise):
+    head, example = np.indices((144, 30)).reshape(2, -1)
+    value = NOISES[noise](rng, len(head))
+    return pd.DataFrame({"head": head, "task": "t", "example": example, "value": value, "clean": 0})
+
+
+def some_head(noise):
+    return lambda rng: corrections.clear_of_zero(sweep_rows(rng, noise), ["head"], 144).any()
+
+
+def a_leading_head(rng):
+    return corrections.clearly_below_the_largest(sweep_rows(rng, "skewed"), ["head"], 144).any()
+
+
+def an_overlap(rng):
+    pool = [Head(0, head) for head in range(24)]
+    ours, theirs = ([pool[i] for i in rng.permutation(24)[:10]] for _ in range(2))
+    return overlap._overlap(ours, theirs, (set(pool), set(pool))).p_value < 0.05
+
+
+def a_probe(rng):
+    labels, fold = np.arange(102) % 2 == 0, np.arange(102) % 3
+    features = rng.normal(size=(102, 3, 16))
+    scores = CrossValidated.fit(features, labels, fold, 0.01).predict(features)
+    return auroc(labels, scores[range(102), choose_layers(features, labels, fold, 0.01)])[1] > 0.5
+
+
+def a_cost_of_the_knockout(rng):
+    labels = rng.random(500) < 0.5
+    clean, edited = expit(2 * labels - 1 + rng.normal(size=(2, 500)))
+    verdict = verdicts.verdict(labels, clean, edited, edited)["verdict"].item()
+    return verdict not in ("no signal", "answer only")
+
+
+TESTS = {
+    "A gap exceeds its null at a given layer": lambda rng: gap_table(rng)["exceeds_null"].mean(),
+    "A gap survives at any of 12 layers": lambda rng: gap_table(rng)["survives_correction"].any(),
+    "Any of 144 heads has an effect, normal noise": some_head("normal"),
+    "Any of 144 heads has an effect, heavy-tailed noise": some_head("heavy-tailed"),
+    "The top head of 144 is ahead of any other, skewed noise": a_leading_head,
+    "The top 10 of 24 heads overlap": an_overlap,
+    "A cross-validated probe is better than chance": a_probe,
+    "The knockout lowers the AUROC": a_cost_of_the_knockout,
+    "An accuracy is above chance": lambda rng: wilson(rng.binomial(100, 0.25) / 100, 100)[0] > 0.25,
+}
+# Student's test is known to fail here. The docs say by how much.
+LIMITS = {"Any of 144 heads has an effect, skewed noise": some_head("skewed")}
+
+
+def tables():
+    false_positives = {name: [rate(test, 500)] for name, test in (TESTS | LIMITS).items()}
+    yield markdown(["False positives"], false_positives, "Finding")
+    cells = [(n, noise) for n in (500, 2000) for noise in NOISES]
+    said = {
+        name: [two_pathways(n, kept, noise, 300) for n, noise in cells]
+        for name, kept in (ONE_SIGNAL | TWO_GROUPS).items()
+    }
+    yield markdown([f"{n:,}, {noise}" for n, noise in cells], said, "The signal is")
+
+
+@pytest.mark.parametrize("name", TESTS)
+def test_false_positives_are_rare(name):
+    assert rate(TESTS[name], 40) <= 100 * stats.binom.ppf(0.99, 40, 0.05) / 40
+
+
+def test_without_the_corrections_they_would_not_be():
+    assert rate(lambda rng: gap_table(rng)["exceeds_null"].any(), 30) > 20
+    uncorrected = corrections.clear_of_zero(
+        sweep_rows(np.random.default_rng(0), "normal"), ["head"], 1
+    )
+    assert uncorrected.any()
+
+
+def test_a_real_gap_survives_the_correction_at_its_layer_alone():
+    rng = np.random.default_rng(0)
+    right, (clean, edited) = rng.random(200) < 0.5, rng.random((2, 200, 32))
+    edited[:, 7] = np.where(right, 1 - clean[:, 7], clean[:, 7])
+    table = nulls.gaps(clean, edited, edited, {"accuracy": right}, 200, 0)
+    assert table.query("metric == 'accuracy' and survives_correction")["layer"].tolist() == [7]
+
+
+@pytest.mark.parametrize("n", [500, 2000])
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("weakening", ONE_SIGNAL)
+def test_one_weakened_signal_is_not_called_two_pathways(weakening, noise, n):
+    assert two_pathways(n, ONE_SIGNAL[weakening], noise, 40) <= 5
+
+
+@pytest.mark.parametrize("n", [500, 2000])
+def test_two_equal_groups_are_found(n):
+    assert two_pathways(n, TWO_GROUPS["Lost in 50 %"], "normal", 60) >= 80
+
+
+@pytest.mark.parametrize(
+    ("n", "verdict"), [(300, "too small to tell"), (2000, "partly question-dependent")]
+)
+def test_one_weakened_signal_gets_its_own_verdict(n, verdict):
+    outputs = probe_outputs(np.random.default_rng(0), n, ONE_SIGNAL["Halved in all"])
+    assert verdicts.verdict(*outputs, outputs[2])["verdict"].item() == verdict
+
+
+def test_folds_whose_probes_shift_differently_are_not_two_modes():
+    rng, fold = np.random.default_rng(0), np.arange(2000) % 2
+    clean = 3 * rng.normal(size=2000)
+    edited = clean / 2 + 3 * fold + 0.5 * rng.normal(size=2000)
+    assert verdicts.p_one_mode(expit(clean), expit(edited), fold) > 0.5
+    assert verdicts.p_one_mode(expit(clean), expit(edited), 0 * fold) < 0.01
+
+
+@pytest.mark.slow
+def test_the_docs_show_these_figures():
+    page = (ROOT / "docs" / "intervals.md").read_text("utf-8")
+    assert all(table in page for table in tables())
+
+
+if __name__ == "__main__":
+    for table in tables():
+        print(table, end="\n\n", flush=True)

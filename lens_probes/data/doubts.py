@@ -46,6 +46,7 @@ def table_doubts(
         *_rare_semicolons(rows, roles),
         *_lettered_choices(examples),
         *_unread_popularity(rows, columns, unused),
+        *_no_break_spaces(examples),
         *answered_chats(examples, from_table=True),
     ]
 
@@ -227,6 +228,17 @@ def _unread_popularity(rows: Sequence[Row], columns: Columns, unused: list[str])
                 f"popularity. With columns={{'popularity': {name!r}}}, an error names the row. "
                 f"To leave it out, pass columns={{'meta': {name!r}}}."
             )
+
+
+def _no_break_spaces(examples: Sequence[Example]) -> Iterator[str]:
+    """Text copied from a web page can have them in place of every space."""
+    texts = [e.text for e in examples if e.text.count("\xa0") > 1 and " " not in e.text]
+    if texts:
+        yield (
+            f"{len(texts)} of {len(examples)} prompts have only no-break spaces between their "
+            f"words, such as {texts[0][:40]!r}. They tokenise quite unlike plain spaces. Replace "
+            "them in the file, unless that is meant."
+        )
 
 
 def _filled(rows: Sequence[Row], name: str) -> list[Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from lens_probes.results import pages
 
-_VISIBLE = str.maketrans({" ": "·", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
+_VISIBLE = str.maketrans({" ": "·", "\xa0": "\\xa0", "\n": "\\n", "\t": "\\t", "\r": "\\r"})
 
 
 def by_example(tokens: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:

@@ -141,6 +141,12 @@ def test_a_chat_is_warned_of_only_if_it_holds_its_answer():
         assert load_task(opens).warnings == ()
 
 
+def test_no_break_spaces_are_warned_of_only_in_place_of_all_spaces():
+    with pytest.warns(UserWarning, match="1 of 2 prompts have only no-break spaces"):
+        load_task(table(prompt=["Where\xa0is\xa0Lima?", "And Rome?"]))
+    assert load_task(table(prompt=["Où est «\xa0Lima\xa0»\xa0?", "10\xa0km"])).warnings == ()
+
+
 def test_warnings_stay_with_the_task_and_are_raised_once():
     with pytest.warns(UserWarning):
         task = load_task(table(question=["Where?", "Why?"], story=[PASSAGE] * 2))

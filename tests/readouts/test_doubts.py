@@ -94,6 +94,12 @@ def test_clean_examples_get_no_warning(model, examples, readout):
     assert readout(model, {"facts": examples, "open": same_answer_twice}).warnings == []
 
 
+def test_other_examples_that_are_held_out_are_doubted_too(model):
+    options = {"k": 1, "metric": "prob", "screen": 1, "random_draws": 0}
+    search = lp.search_heads(model, [("a", "Lima")], held_out=[("b", "1969")], **options)
+    assert says(search, "Held out, examples: In 1 of 1 examples")
+
+
 def test_a_metric_that_scores_no_answer_doubts_none(model):
     assert lp.sweep_heads(model, CASES / "cjk.jsonl", heads="0.1").warnings == []
 

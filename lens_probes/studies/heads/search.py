@@ -128,7 +128,7 @@ def search_heads(
         settings,
         tables={"heads": pd.DataFrame(search.heads)},
         findings=_findings(rows, search.heads, effects["search"].name),
-        doubts=_doubts(effects),
+        doubts=_doubts(effects, splits),
     )
 
 
@@ -224,12 +224,11 @@ def _tasks_for_the_record(splits: dict[str, _Split]) -> list[Task]:
     return splits["search"].tasks + renamed
 
 
-def _doubts(effects: dict[str, Effects]) -> list[str]:
-    """The held-out examples' are left out where they come from the tasks that were searched on."""
-    searched = {task.name for task in effects["search"].tasks}
+def _doubts(effects: dict[str, Effects], splits: dict[str, _Split]) -> list[str]:
+    """Examples that a fraction held out would only repeat the warnings of the rest."""
     doubts = effects["search"].doubts()
-    if "held_out" in effects and any(t.name not in searched for t in effects["held_out"].tasks):
-        doubts += effects["held_out"].doubts()
+    if "held_out" in splits and not splits["held_out"].source_index:
+        doubts += [f"Held out, {doubt}" for doubt in effects["held_out"].doubts()]
     return doubts
 
 

@@ -207,7 +207,7 @@ def check_generation(model, hf, examples):
 
 
 def check_fast(model, hf, examples):
-    assert bool(Runner(model).checks.fast()) == (hf.config.model_type not in NO_FAST_PATH)
+    assert Runner(model).route([]).share == (hf.config.model_type not in NO_FAST_PATH)
     fast, plain = (
         lp.sweep_heads(model, examples, metric="loss", fast=own).rows["value"]
         for own in (True, False)

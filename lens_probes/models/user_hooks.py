@@ -14,6 +14,7 @@ from lens_probes.models import guard
 from lens_probes.models.network import Network
 
 _LIBRARIES = ("transformer_lens", "transformers", "transformers_modules", "accelerate", "torch")
+_BRIDGE_WIRING = "transformer_lens.model_bridge.component_setup"
 _HOW_TO_PAIR = (
     "A batch may hold only some of your examples, and answer tokens after the prompt. To patch "
     'from a cache of your own, pick its rows with hook.ctx["examples"]; hook.ctx["n_prompt"] has '
@@ -34,8 +35,10 @@ class AttachedHook(NamedTuple):
 
 
 def on_points(net: Network) -> list[str]:
-    """The names of the hook points that carry a TransformerLens hook now."""
-    return [name for name, point in net.points.items() if point._forward_hooks]
+    """The names of the hook points that carry a hook of the user's now."""
+    return [
+        name for name, point in net.points.items() if point._forward_hooks and _users_keys(point)
+    ]
 
 
 def torch_hooks(net: Network) -> list[AttachedHook]:
@@ -69,7 +72,7 @@ def own_code(net: Network) -> list[str]:
     lines = [
         f"{name}: {_name_of(getattr(handle, 'user_hook', None))}"
         for name, point in {net.points[n].name: net.points[n] for n in on_points(net)}.items()
-        for handle in point.fwd_hooks
+        for handle in _users_handles(point)
     ]
     for hook in torch_hooks(net):
         place = "every module" if hook.module is None else type(hook.module).__name__
@@ -91,7 +94,7 @@ def in_force(net: Network) -> list[str]:
 def bare(net: Network) -> AbstractContextManager[None]:
     """Set the user's hooks aside."""
     points = {net.points[name] for name in on_points(net)}
-    hooks = [AttachedHook(p._forward_hooks, key, p) for p in points for key in p._forward_hooks]
+    hooks = [AttachedHook(p._forward_hooks, key, p) for p in points for key in _users_keys(p)]
     return _replaced(net, hooks + torch_hooks(net), lambda hook: lambda *args: None)
 
 
@@ -168,9 +171,32 @@ def _replaced(
         yield
 
 
-def _package_of(function: Any) -> str:
+def _users_handles(point: Any) -> list[Any]:
+    """The TransformerLens hooks on a point, less those that a bridge needs itself, as OPT's does."""
+    return [
+        handle
+        for handle in point.fwd_hooks
+        if _module_of(getattr(handle, "user_hook", None)) != _BRIDGE_WIRING
+    ]
+
+
+def _users_keys(point: Any) -> list[int]:
+    """The keys of those, and of the user's plain PyTorch hooks, in a point's table of hooks."""
+    added = {handle.hook.id for handle in _users_handles(point)}
+    return [
+        key
+        for key, hook in point._forward_hooks.items()
+        if key in added or _package_of(hook) not in _LIBRARIES
+    ]
+
+
+def _module_of(function: Any) -> str:
     function = getattr(function, "func", function)  # What a `partial` calls.
-    return str(getattr(function, "__module__", "")).partition(".")[0]
+    return str(getattr(function, "__module__", ""))
+
+
+def _package_of(function: Any) -> str:
+    return _module_of(function).partition(".")[0]
 
 
 def _name_of(function: Any) -> str:

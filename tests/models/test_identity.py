@@ -123,6 +123,7 @@ def test_a_readout_inside_apply_never_gets_the_clean_runs_numbers(load, examples
         return np.concatenate(rows["loglikelihoods"].tail(len(examples)).tolist())
 
     clean = scores(cache=tmp_path)
+    assert list(tmp_path.iterdir()), "the clean run must be cached, or nothing could be stale"
     with lp.apply(model, edit):
         inside = scores(cache=tmp_path)
     np.testing.assert_allclose(inside, scores({"e": edit}), atol=1e-4)

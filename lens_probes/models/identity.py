@@ -43,6 +43,7 @@ def describe(net: Network) -> dict[str, Any]:
         "device": net.device.type,
         "n_layers": net.n_layers,
         "n_heads": net.n_heads,
+        "attention_layers": net.attention_layers,
     }
 
 

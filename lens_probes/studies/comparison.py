@@ -16,6 +16,7 @@ from lens_probes.head import Heads, as_heads
 from lens_probes.interventions.pruning.methods import Method, as_methods
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models.network import Model
+from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
 from lens_probes.readouts.record import record
 from lens_probes.results import kinds
@@ -135,7 +136,7 @@ def compare(
     tables = {"chance": chance(scored), "heads": heads_table(lines)}
     settings = {"mean": mean, "seed": seed, "calibration_draws": calibration_draws}
     settings |= _search_settings(searches, screen)
-    doubts = score_doubts(rows, scored)
+    doubts = score_doubts(rows, scored) + joining_doubts(runner, scored)
     result = record(
         "compare", rows, scorer, data, conditions, settings, tables=tables, doubts=doubts
     )

@@ -20,6 +20,7 @@ from lens_probes.interventions.knockout import knockout
 from lens_probes.interventions.positions import Positions, Where
 from lens_probes.jobs.pieces import compute
 from lens_probes.models.network import Model
+from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.results.result import Result
 
@@ -61,6 +62,7 @@ def sweep_knockout(
         for centre, window_layers in windows.items()
     }
     items = runner.encoder.prompts(tasks)
+    note_fed(runner, items)
     prob = compute(runner, _top_token, items, [(), *conditions.values()])["prob"].astype(float)
     cells = pd.DataFrame(product(keys_by_name, layers), columns=["condition", "layer"])
     rows = long_form(

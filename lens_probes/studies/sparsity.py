@@ -18,6 +18,7 @@ from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import weights
 from lens_probes.models.network import Model
 from lens_probes.readouts import likelihood
+from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
 from lens_probes.studies.calibration_draws import Calibration, add_draws, needs_calibration
@@ -101,7 +102,7 @@ def sweep_sparsity(
     settings = {"interventions": descriptions, "calibration_draws": calibration_draws, "seed": seed}
     settings |= windows.protocol if windows else {}
     data = [*loaded, windows.task] if windows else loaded
-    doubts = likelihood.score_doubts(rows, loaded)
+    doubts = likelihood.score_doubts(rows, loaded) + joining_doubts(runner, loaded)
     result = record("sparsity", rows, runner, data, {}, settings, tables=tables, doubts=doubts)
     result.warnings.extend(notes)
     if any(map(needs_calibration, methods)):

@@ -19,6 +19,7 @@ from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.interventions.positions import Where
 from lens_probes.jobs.pieces import compute
 from lens_probes.readouts.answers import normalise
+from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.generation import Judge, line_end, replies
 from lens_probes.readouts.likelihood import likelihoods
 from lens_probes.readouts.probes.classifiers import Features, Labels
@@ -190,6 +191,7 @@ def given(runner: Runner, task: Task, posed: Task, labels: Sequence[bool] | None
         if example.answers:
             (scored,) = runner.encoder.answers(example, example.answers[:1], item.label)
             items[index] = scored.extended(scored.targets[-1:])
+    note_fed(runner, items)
     table = pd.DataFrame(
         {"task": task.name, "example": range(len(task))}
         | ({} if labels is None else {"label": labels})

@@ -109,14 +109,14 @@ class Tracker:
             positions = [(torch.arange(len(rows[0])) - first).clamp(min=-1) for first, _ in prompts]
             self.frame = Frame([item for _, item in prompts], torch.stack(positions))
             for check in self.plan.checks:
-                check([item.extended([0] * may_grow) for item in self.frame.items])
+                check([item.extended([0] if may_grow else []) for item in self.frame.items])
         self._idle = {check for check in self._idle if not _passes(check, self._fed())}
 
     def _fed(self) -> list[Item]:
         """The prompts, with a token more where the pass goes beyond them."""
         ends = self.frame.positions.amax(1).tolist()
         return [
-            item.extended([0] * (end >= item.n_prompt))
+            item.extended([0] if end >= item.n_prompt else [])
             for item, end in zip(self.frame.items, ends, strict=True)
         ]
 

@@ -212,3 +212,19 @@ def test_probes_and_lenses_serve_every_dtype_and_model_class(six_layers, load, t
             output_projection(model, 1).neg_()
             with pytest.raises(ValueError, match="another model"):
                 uses[1](model)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "opt", "phi3", "gpt_oss", "gemma3"])
+def test_a_model_is_recognised_after_use_and_when_loaded_again(
+    load, folder_of, examples, architecture
+):
+    from lens_probes.engine.runner import Runner
+    from lens_probes.models import identity
+
+    used = load(architecture)
+    lp.generate(used, examples, {"e": lp.prune(used, "magnitude", only="attn")}, max_new_tokens=2)
+    runner = Runner(used)
+    assert runner.checksum == Runner(lp.load_model(folder_of(architecture))).checksum
+    assert runner.checksum != Runner(load(architecture, seed=1)).checksum
+    half = Runner(lp.load_model(folder_of(architecture), dtype="bfloat16"))
+    identity.require_same(half.net, identity.signature(runner.net), "These probes")

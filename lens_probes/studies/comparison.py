@@ -136,7 +136,7 @@ def compare(
     tables = {"chance": chance(scored), "heads": heads_table(lines)}
     settings = {"mean": mean, "seed": seed, "calibration_draws": calibration_draws}
     settings |= _search_settings(searches, screen)
-    doubts = score_doubts(rows, scored) + joining_doubts(runner, scored)
+    doubts = score_doubts(rows, scored) + joining_doubts(scorer, scored)
     result = record(
         "compare", rows, scorer, data, conditions, settings, tables=tables, doubts=doubts
     )

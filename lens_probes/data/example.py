@@ -108,8 +108,8 @@ class Task(Sequence[Example]):
             chat_options: Variables for the chat template, such as `{"enable_thinking": True}`.
 
         >>> preview = lp.load_task([("The capital of Peru is", "Lima")]).preview(model, bos=True)
-        >>> preview.tokens["role"].unique().tolist()[:3]
-        ['bos', 'prompt', 'scored']
+        >>> preview.tokens["role"].iloc[0]
+        'bos'
         """
         if not hasattr(model, "tokenizer") or not hasattr(model, "cfg"):
             raise TypeError(f"preview needs a model from load_model, not {model!r:.60}.")

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import lens_probes as lp
 from benchmarks.measuring import SMOL, Timing, load, report, timed
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.readouts import generation
 from lens_probes.readouts.probes import samples
 from lens_probes.studies.pathway import controls

@@ -26,6 +26,11 @@ def make(model, names):
             model, tasks, [tiny.TEXT], sparsities=[0.5], calibration=tokens, window=16
         ),
         lp.inspect_pruning(model, examples, lp.prune(model, "magnitude")),
+        lp.measure(model, examples, edits),
+        lp.sweep_layers(model, examples, positions=[0, -1]),
+        lp.faithfulness(model, examples, "1.*", ablate=lp.scale_heads, metric="kl"),
+        lp.attention(model, examples, "1.*", edits),
+        lp.attention_pattern(model, examples[0], "1.1", edits),
         lp.attribute_logits(model, examples),
         lp.sweep_knockout(model, examples, 1),
         lp.fit_probes(model, questions, correct=planted.is_right, max_new_tokens=1).result,

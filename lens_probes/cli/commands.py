@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 import lens_probes as lp
-from lens_probes.cli import checks, readouts, running, studies
+from lens_probes.cli import checks, heads, readouts, running, studies
 from lens_probes.cli import options as o
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -41,7 +41,7 @@ app.command()(checks.preview)
 app.command()(readouts.lens)
 app.command()(readouts.evaluate)
 app.command()(readouts.prune)
-app.command()(studies.heads)
+app.command()(heads.heads)
 app.command()(studies.compare)
 app.command()(studies.pathways)
 app.command()(studies.run)

@@ -13,7 +13,8 @@ from lens_probes.interventions.pruning.prune import prune
 from lens_probes.models.network import Model
 from lens_probes.readouts.candidates import candidates
 from lens_probes.readouts.generation import sample_tokens
-from lens_probes.readouts.lens import logit_lens, top_tokens
+from lens_probes.readouts.lens import logit_lens
+from lens_probes.readouts.top_tokens import top_tokens
 from lens_probes.results.result import Result
 from lens_probes.studies.comparison import compare
 from lens_probes.studies.heads.sweep import sweep_heads

@@ -55,18 +55,28 @@ class Ablating:
 
     def function(self, measured: list[Any]) -> Callable[..., Any]:
         """From heads to an intervention. Unless given, the reference is the `measured` tasks."""
-        one_of("--ablation", self.ablation, ("zero", "mean", "layer-mean", "resample"))
+        one_of("--ablation", self.ablation, ("zero", "mean", "layer-mean", "resample", "patch"))
         site: Any = self.site
         if self.ablation == "zero":
             return partial(lp.scale_heads, site=site)
         if self.ablation == "layer-mean":
             return partial(lp.layer_mean_heads, site=site)
-        if self.reference:
-            prompts = lp.load_task(self.reference)
-        else:
-            prompts = lp.Task("the examples", (example for task in measured for example in task))
+        if self.ablation == "patch":
+            return partial(lp.patch_heads, site=site)
         function = lp.mean_heads if self.ablation == "mean" else lp.resample_heads
-        return partial(function, reference=prompts, site=site)
+        return partial(function, reference=self._prompts(measured), site=site)
+
+    def for_layers(self, measured: list[Any]) -> dict[str, Any]:
+        """The arguments with which `sweep_layers` ablates in the same way."""
+        targets = {"zero": "zero", "mean": "mean", "patch": "corrupted"}
+        one_of("With --layers, --ablation", self.ablation, targets)
+        reference = self._prompts(measured) if self.ablation == "mean" else None
+        return {"to": targets[self.ablation], "reference": reference}
+
+    def _prompts(self, measured: list[Any]) -> Any:
+        if self.reference:
+            return lp.load_task(self.reference)
+        return lp.Task("the examples", (example for task in measured for example in task))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -61,6 +61,14 @@ AnswerFormat = Annotated[
     str | None, _in_data(help="How answers name their choice: text, letter, index0 or index1.")
 ]
 
+Swap = Annotated[
+    bool,
+    _in_data("--swap", help="Swap each prompt with its corrupted one, so that patching restores."),
+]
+DropUnequal = Annotated[
+    bool, _in_data("--drop-unequal", help="Drop and count the pairs that differ in length.")
+]
+
 _in_chat = partial(Option, rich_help_panel="Chat models")
 ChatOptions = Annotated[
     list[str] | None,
@@ -76,14 +84,21 @@ BaseModel = Annotated[
 
 Ablate = Annotated[
     str | None,
-    Option("--heads", "--ablate", metavar="9.6,9.9", help="Heads to ablate, as layer.head."),
+    Option(
+        "--heads",
+        "--ablate",
+        metavar="9.6,9.9",
+        help="Heads to ablate, as layer.head. 9.* is all of a layer.",
+    ),
 ]
-Ablation = Annotated[str, Option(help="zero, mean, layer-mean or resample.")]
+Ablation = Annotated[
+    str, Option(help="zero, mean, layer-mean, resample, or patch from the corrupted prompt.")
+]
 Site = Annotated[str, Option(help="z (the head's output) or q (its query).")]
 Reference = Annotated[
     str | None, Option(help="Prompts for mean and resample: the task itself unless given.")
 ]
-Metric = Annotated[str, Option(help="kl, angle, logit_diff, prob or loss.")]
+Metric = Annotated[str, Option(help="kl, entropy, angle, logit_diff, prob_diff, prob or loss.")]
 Screen = Annotated[
     int | None, Option(min=1, help="Estimate all heads, and measure only this many.")
 ]

@@ -17,7 +17,7 @@ import lens_probes as lp
 from lens_probes.cli import options as o
 from lens_probes.cli import values
 from lens_probes.cli.groups import Chatting, Loading, Pruning, parameters_of, with_groups
-from lens_probes.head import Head, as_heads
+from lens_probes.head import Head
 
 Results = Mapping[str, Any]  # By their headings in the report.
 
@@ -44,9 +44,15 @@ class Job:
         """The heads that an option lists, checked against the model before any long work."""
         from lens_probes.models.wrapping import wrap
 
-        heads = as_heads(values.comma_separated(text))
-        wrap(self.model).check_heads(heads)
-        return heads
+        return wrap(self.model).select(values.comma_separated(text))
+
+    def check_positions(self, tasks: Sequence[Any], positions: Any) -> None:
+        """Raise now if a sweep by position would do so later."""
+        from lens_probes.engine.runner import Runner
+        from lens_probes.studies.positions import swept_positions
+
+        encoder = Runner(self.model, **self.options).encoder
+        swept_positions(positions, encoder, encoder.prompts(tasks))
 
     def pruned(self, methods: Iterable[str], pruning: Pruning) -> dict[str, Any]:
         """The model's weights under each of the methods, by the method's name."""

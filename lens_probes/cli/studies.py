@@ -1,4 +1,4 @@
-"""The commands that run a study: `heads`, `compare`, `pathways` and `run`."""
+"""The commands that run a study: `compare`, `pathways` and `run`."""
 
 import warnings
 from dataclasses import replace
@@ -11,46 +11,9 @@ import lens_probes as lp
 from lens_probes.arguments import MAX_RANDOM_DRAWS
 from lens_probes.cli import options as o
 from lens_probes.cli import running, values
-from lens_probes.cli.groups import Ablating, Pruning, Reading
+from lens_probes.cli.groups import Pruning, Reading
 from lens_probes.cli.running import Job, Results, reporting
 from lens_probes.studies.pathway.settings import CONTROLS
-
-
-@reporting
-def heads(
-    job: Job,
-    *,
-    task: o.Tasks = None,
-    limit: o.Limit = None,
-    reading: Reading,
-    ablating: Ablating,
-    metric: o.Metric = "kl",
-    whole_answer: o.WholeAnswer = False,
-    screen: o.Screen = None,
-    k: Annotated[
-        int | None,
-        Option(
-            "--k", "-k", min=1, help="Also search for a group of k heads, with a quarter held out."
-        ),
-    ] = None,
-) -> Results:
-    """Ablate each head alone and rank them, on your prompts (or 64 of IOI)."""
-    search_heading = "Group search"
-    if k:
-        running.check_output(job.folder, [search_heading])
-    if not task:
-        task, limit = ["ioi"], limit or 64
-    tasks = reading.tasks(task, limit)
-    settings: dict[str, Any] = {
-        "ablate": ablating.function(tasks),
-        "metric": metric,
-        "scoring": values.scoring(whole_answer),
-        "screen": screen,
-    } | job.options
-    results = {"Each head alone": lp.sweep_heads(job.model, tasks, **settings)}
-    if k:
-        results[search_heading] = lp.search_heads(job.model, tasks, k=k, held_out=0.25, **settings)
-    return results
 
 
 @reporting

@@ -43,6 +43,15 @@ def scoring(whole_answer: bool) -> Any:
     return "whole_answer" if whole_answer else "first_token"
 
 
+def positions(text: str | None) -> Any:
+    """Read --positions: `each`, or indices and names with commas between."""
+    if text is None or text == "each":
+        return text
+    return [
+        int(word) if word.removeprefix("-").isdecimal() else word for word in comma_separated(text)
+    ]
+
+
 def columns(texts: Iterable[str] | None) -> dict[str, Any] | None:
     """Read --column. A role that is repeated gets several columns, and `ROLE=` gets none."""
     by_role: dict[str, list[str]] = {}

@@ -21,6 +21,7 @@ USUAL_NAMES = {
         "prompts questions inputs text sentence ctx template_zs",
         "template q",
         "statement",
+        "clean clean_prompt",
     ),
     "answers": (
         "answer answers possible_answers target targets correct_answer gold_answer "
@@ -29,6 +30,7 @@ USUAL_NAMES = {
         "correct a",
         "best_answer",
     ),
+    "corrupted": ("corrupted corrupted_prompt corrupt corrupt_prompt",),
     "aliases": ("aliases answer.aliases", "correct_answers"),
     "choices": ("choices options endings choices.text question.choices",),
     "labels": ("choices.label",),
@@ -40,7 +42,17 @@ USUAL_NAMES = {
     "popularity": ("popularity s_pop",),
 }
 ROLES = (*USUAL_NAMES, "relation", "spans", "group", "template", "meta")
-_SEVERAL_COLUMNS = ("prompt", "meta", "answers", "aliases", "choices", "wrong", "key", "spans")
+_SEVERAL_COLUMNS = (
+    "prompt",
+    "corrupted",
+    "meta",
+    "answers",
+    "aliases",
+    "choices",
+    "wrong",
+    "key",
+    "spans",
+)
 _NUMBERED = {
     "choices": re.compile(r"(choice|option|opt|sol|ending|answer|(?=[a-z]$))([a-z]|\d\d?)"),
     "wrong": re.compile(r"(distractor|wrong|wronganswer|incorrectanswer)([a-z]|\d\d?)"),
@@ -85,7 +97,11 @@ def find_roles(names: Sequence[str], columns: Columns | None) -> Roles:
         return [name for name in names if not any(name in used for used in roles.values())]
 
     for role in ("prompt", "choices", "wrong", *USUAL_NAMES):
-        if role not in roles:
+        if role == "corrupted" and role not in roles:
+            # Only patching needs it, and says so. Until then, two candidates are no error.
+            matches = [name for name in free() if normalise(name) in _TIERS[role][0]]
+            roles[role] = matches if len(matches) == 1 else []
+        elif role not in roles:
             roles[role] = _usual(role, free()) or _numbered(role, free())
     roles.setdefault("spans", [name for name in free() if name.startswith("spans.")])
     if not roles["prompt"] and list(names) == ["0"]:

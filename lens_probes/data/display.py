@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import jinja2
 
-from lens_probes.data.prompt import Example
+from lens_probes.data.prompt import Example, Messages
 
 UNUSED = "unused"
 ROWS_SHOWN = 5
@@ -55,21 +55,24 @@ def _columns_by_role(roles: Mapping[str, str]) -> dict[str, str]:
 
 def _describe(example: Example) -> dict[str, str]:
     """Texts are quoted, so that spaces and line breaks show."""
-    if isinstance(example.prompt, str):
-        prompt = repr(example.prompt)
-    else:
-        prompt = ", ".join(f"{turn['role']}: {turn['content']!r}" for turn in example.prompt)
     spans = [
-        f"{name}: {_quoted([example.text[start:end] for start, end in example.ranges(name)])}"
+        f"{name}: {_quoted([example.span_text[start:end] for start, end in example.ranges(name)])}"
         for name in example.spans
     ]
     texts = {
-        "prompt": prompt,
+        "prompt": _quoted_prompt(example.prompt),
+        "corrupted": "" if example.corrupted is None else _quoted_prompt(example.corrupted),
         "answers": _quoted(example.answers),
         "choices": _quoted(example.choices),
         "spans": "; ".join(spans),
     }
     return {name: _shortened(text) for name, text in texts.items()}
+
+
+def _quoted_prompt(prompt: str | Messages) -> str:
+    if isinstance(prompt, str):
+        return repr(prompt)
+    return ", ".join(f"{turn['role']}: {turn['content']!r}" for turn in prompt)
 
 
 def _quoted(texts: Sequence[str]) -> str:

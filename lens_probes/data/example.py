@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from lens_probes.data.chat import ChatOptions
 from lens_probes.data.display import task_html, task_text
 from lens_probes.data.preview import Preview, preview_tokens
-from lens_probes.data.prompt import RESERVED_POSITIONS, Example, Messages, Range, Span
-from lens_probes.data.tokens import Encoder
+from lens_probes.data.prompt import RESERVED_POSITIONS, Example, Messages, Range, Span, swap
+from lens_probes.data.tokens import Encoder, labelled
 from lens_probes.public import public
 
 __all__ = ["RESERVED_POSITIONS", "Example", "Messages", "Range", "Span", "Task"]
@@ -83,8 +84,50 @@ class Task(Sequence[Example]):
     @property
     def fingerprint(self) -> str:
         """A digest of everything in the examples."""
-        text = json.dumps([vars(example) for example in self], sort_keys=True, default=str)
+        text = json.dumps(list(map(_contents, self)), sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def swapped(self) -> Task:
+        """The task with each prompt and its corrupted prompt in each other's place.
+
+        Answers stay, and so do the token positions of spans. Patching the swapped task puts clean
+        activations into the corrupted run, and so shows what restores the answer.
+
+        >>> lp.load_task("greater_than", limit=1).swapped()[0].prompt
+        'The ... lasted from the year 1...01 to the year 1...'
+        """
+        for example, label in labelled([self]):
+            if example.corrupted is None:
+                raise ValueError(f"There is no corrupted prompt in {label} to swap with.")
+        return Task(self.name, map(swap, self), roles=self.roles, warnings=self.warnings)
+
+    @public
+    def aligned(self, model: Any, *, chat_options: ChatOptions = None) -> Task:
+        """Drop the pairs whose two prompts differ in their number of tokens, and warn of the count.
+
+        The warning stays with the task and its results. Examples are numbered afresh.
+
+        >>> pairs = [lp.Example("Mary went to", corrupted=c) for c in ("Rome went to", "Go to")]
+        >>> len(lp.Task("pairs", pairs).aligned(model))
+        1
+        """
+        _require_model(model, "aligned")
+        encoder = Encoder(model.tokenizer, bos=True, chat_options=chat_options)
+
+        def is_aligned(example: Example) -> bool:
+            if example.corrupted is None:
+                return True
+            item = encoder.prompt(Example(example.prompt, corrupted=example.corrupted))
+            return len(item.corrupted or ()) == item.n_prompt
+
+        kept = list(filter(is_aligned, self))
+        if len(kept) == len(self):
+            return self
+        if not kept:
+            raise ValueError(f"No pair of {self.name} has two prompts of as many tokens.")
+        note = f"{len(self) - len(kept)} of {len(self)} pairs were dropped for unequal length."
+        warnings.warn(f"{self.name}: {note}", stacklevel=3)
+        return Task(self.name, kept, roles=self.roles, warnings=[*self.warnings, note])
 
     @public
     def preview(
@@ -111,14 +154,26 @@ class Task(Sequence[Example]):
         >>> preview.tokens["role"].iloc[0]
         'bos'
         """
-        if not hasattr(model, "tokenizer") or not hasattr(model, "cfg"):
-            raise TypeError(f"preview needs a model from load_model, not {model!r:.60}.")
+        _require_model(model, "preview")
         if not isinstance(limit, int) or limit < 1:
             raise ValueError(f"limit must be a whole number from 1 up, not {limit!r}.")
         if bos is None:
             bos = bool(model.cfg.default_prepend_bos)
         encoder = Encoder(model.tokenizer, bos=bos, chat_options=chat_options)
         return Preview(preview_tokens(encoder, self[:limit]), self.warnings)
+
+
+def _require_model(model: Any, method: str) -> None:
+    if not hasattr(model, "tokenizer") or not hasattr(model, "cfg"):
+        raise TypeError(f"{method} needs a model from load_model, not {model!r:.60}.")
+
+
+def _contents(example: Example) -> dict[str, Any]:
+    """An unpaired example leaves out the fields for pairs, so that stored fingerprints still match."""
+    fields = dict(vars(example))
+    if example.corrupted is None:
+        del fields["corrupted"], fields["spans_in_corrupted"]
+    return fields
 
 
 def derived(

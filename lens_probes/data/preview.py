@@ -8,8 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from lens_probes.data.items import Item
 from lens_probes.data.prompt import Example
-from lens_probes.data.tokens import Encoder, Item, NamedExamples, labelled
+from lens_probes.data.tokens import Encoder, NamedExamples, labelled
 from lens_probes.results import previews
 
 COLUMNS = ["task", "example", "position", "token", "role", "spans", "token_id"]

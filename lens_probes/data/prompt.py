@@ -31,6 +31,10 @@ class Example:
             that is scored after prompt + choice, as in WinoGrande), `bare_question` (the prompt
             still has to be posed to the model), `verbatim` (join prompt and choice exactly
             as lm-eval does) and `space` (True puts a space before the answer, and False none).
+        corrupted: The paired prompt for patching, which must have as many tokens. For a chat,
+            plain text stands for the last user message.
+        spans_in_corrupted: The spans name parts of `corrupted`, and stand for the same token
+            positions in the prompt. `Task.swapped` sets it.
 
     >>> example = lp.Example("The capital of Peru is", ["Lima"], spans={"subject": "Peru"})
     >>> example.ranges("subject")
@@ -42,10 +46,16 @@ class Example:
     choices: Sequence[str] = ()
     spans: Mapping[str, Span] = field(default_factory=dict)
     meta: Mapping[str, Any] = field(default_factory=dict)
+    corrupted: str | Messages | None = None
+    spans_in_corrupted: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
             object.__setattr__(self, "prompt", _messages(self.prompt))
+        if self.corrupted is not None:
+            object.__setattr__(self, "corrupted", _like(self.prompt, self.corrupted))
+        elif self.spans_in_corrupted:
+            raise ValueError("spans_in_corrupted needs a corrupted prompt.")
         for name in ("answers", "choices"):
             object.__setattr__(self, name, _strings(name, getattr(self, name)))
         options = [choice.strip() for choice in self.choices]
@@ -60,10 +70,15 @@ class Example:
 
     @property
     def text(self) -> str:
-        """The prompt, or the last user message of a chat: the text that spans refer to."""
-        if isinstance(self.prompt, str):
-            return self.prompt
-        return self.prompt[self._user_turn]["content"]
+        """The prompt, or the last user message of a chat."""
+        return _text_of(self.prompt)
+
+    @property
+    def span_text(self) -> str:
+        """The text that spans refer to: `text`, unless the example was swapped."""
+        if self.spans_in_corrupted and self.corrupted is not None:
+            return _text_of(self.corrupted)
+        return self.text
 
     @property
     def gold(self) -> int:
@@ -72,15 +87,8 @@ class Example:
             return int(self.meta["gold"])
         return [choice.strip() for choice in self.choices].index(self.answers[0].strip())
 
-    @property
-    def _user_turn(self) -> int:
-        """The index of a chat's last user message, or of its last message if it has none."""
-        assert not isinstance(self.prompt, str)
-        users = [i for i, message in enumerate(self.prompt) if message["role"] == "user"]
-        return users[-1] if users else -1
-
     def ranges(self, name: str) -> list[Range]:
-        """The character ranges of a span within `text`."""
+        """The character ranges of a span within `span_text`."""
         if name not in self.spans:
             raise ValueError(
                 f"{self.text[:60]!r} has no span {name!r}; it has {sorted(self.spans) or 'none'}."
@@ -89,7 +97,7 @@ class Example:
         places = [span] if isinstance(span, str) or _is_range(span) else span
         if not isinstance(places, list | tuple) or not places:
             raise ValueError(f"Span {name!r} must be a substring or (start, end), not {span!r}.")
-        return [_locate(name, place, self.text) for place in places]
+        return [_locate(name, place, self.span_text) for place in places]
 
     def wrap(self, template: str = "{prompt}", *, chat: bool = False) -> Example:
         """Put the prompt at `{prompt}` in a template, and in a user turn if `chat`.
@@ -112,18 +120,57 @@ def split_template(template: str) -> tuple[str, str]:
 
 def surround(example: Example, before: str, after: str, *, chat: bool) -> Example:
     """The example with text on both sides of its prompt, and in a user turn if `chat`."""
-    text = before + example.text + after
+
+    def surrounded(prompt: str | Messages) -> str | Messages:
+        text = before + _text_of(prompt) + after
+        if isinstance(prompt, str):
+            return [{"role": "user", "content": text}] if chat else text
+        return _with_text(prompt, text)
+
     spans = {
         name: [(start + len(before), end + len(before)) for start, end in example.ranges(name)]
         for name in example.spans
     }
-    prompt: str | Messages = [{"role": "user", "content": text}] if chat else text
-    if not isinstance(example.prompt, str):
-        turns = [dict(message) for message in example.prompt]
-        turns[example._user_turn]["content"] = text
-        prompt = turns
     meta = {key: value for key, value in example.meta.items() if key != "bare_question"}
-    return replace(example, prompt=prompt, spans=spans, meta=meta)
+    corrupted = None if example.corrupted is None else surrounded(example.corrupted)
+    prompt = surrounded(example.prompt)
+    return replace(example, prompt=prompt, spans=spans, meta=meta, corrupted=corrupted)
+
+
+def swap(example: Example) -> Example:
+    """The example with its prompt and its corrupted prompt in each other's place."""
+    assert example.corrupted is not None
+    return replace(
+        example,
+        prompt=example.corrupted,
+        corrupted=example.prompt,
+        spans_in_corrupted=not example.spans_in_corrupted,
+    )
+
+
+def _user_turn(messages: Messages) -> int:
+    """The index of a chat's last user message, or of its last message if it has none."""
+    users = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    return users[-1] if users else -1
+
+
+def _text_of(prompt: str | Messages) -> str:
+    return prompt if isinstance(prompt, str) else prompt[_user_turn(prompt)]["content"]
+
+
+def _with_text(messages: Messages, text: str) -> Messages:
+    turns = [dict(message) for message in messages]
+    turns[_user_turn(turns)]["content"] = text
+    return turns
+
+
+def _like(prompt: str | Messages, corrupted: Any) -> str | Messages:
+    """A corrupted prompt in the same form as its prompt: text, or chat messages."""
+    if not isinstance(prompt, str):
+        return _with_text(prompt, corrupted) if isinstance(corrupted, str) else _messages(corrupted)
+    if not isinstance(corrupted, str):
+        raise TypeError(f"The prompt is text, so corrupted must be too, not {corrupted!r:.80}.")
+    return corrupted
 
 
 def _messages(prompt: Any) -> list[dict[str, str]]:

@@ -24,7 +24,7 @@ def settle_roles(rows: Sequence[Row], columns: Columns, template: str | None) ->
             _refuse_nested_rows(rows[0])
         raise
     prompts = ["\n".join(str(row.cells.get(n) or "") for n in roles["prompt"]) for row in rows]
-    for role in ("subject", "key", "popularity", "choices", "wrong"):
+    for role in ("subject", "key", "popularity", "choices", "wrong", "corrupted"):
         if roles[role] and role not in columns:
             values = [row.cells.get(roles[role][0]) for row in rows]
             if not _values_fit(role, values, prompts):
@@ -64,6 +64,8 @@ def _values_fit(role: str, values: list[Any], prompts: list[str]) -> bool:
         return bool(present) and all(as_number(value) is not None for value in present)
     if role in ("subject", "key"):  # MMLU's `subject` is a topic, and a `key` may be an id.
         return most(filled, lambda pair: _could_be_span(*pair))
+    if role == "corrupted":  # A column of that name may also say yes or no.
+        return most(filled, lambda pair: isinstance(pair[0], list) or " " in str(pair[0]).strip())
     return bool(filled)
 
 

@@ -166,14 +166,22 @@ def _example(
         meta.setdefault("relation", meta["prop"])
     if "key" not in ranges and (key := _key(ranges, marked.text, bool(answers and not choices))):
         ranges["key"] = key
-    return Example(prompt, list(dict.fromkeys(answers)), choices, ranges, meta)
+    corrupted = _joined(cells, roles["corrupted"])
+    return Example(prompt, list(dict.fromkeys(answers)), choices, ranges, meta, corrupted)
 
 
 def _prompt(cells: Cells, roles: Roles) -> Any:
-    """A chat's messages, or the text of the prompt's columns with a line break between them."""
-    values = [value for name in roles["prompt"] if not is_empty(value := cells.get(name))]
-    if not values:
+    prompt = _joined(cells, roles["prompt"])
+    if prompt is None:
         raise ValueError(_missing_prompt(cells, roles))
+    return prompt
+
+
+def _joined(cells: Cells, names: Sequence[str]) -> Any:
+    """A chat's messages, or the columns' texts with a line break between them; or None."""
+    values = [value for name in names if not is_empty(value := cells.get(name))]
+    if not values:
+        return None
     if len(values) == 1 and isinstance(values[0], list):
         return values[0]
     texts = [as_text(value) for value in values]
@@ -233,7 +241,8 @@ def _key(spans: dict[str, list[Range]], text: str, open_question: bool) -> list[
 
 
 def _meta(cells: Cells, roles: Roles) -> dict[str, Any]:
-    used = {name for role, names in roles.items() if role != "meta" for name in names}
+    # A corrupted prompt stays in `meta` too, where programs for release 0.1.0 look for it.
+    used = {name for role in roles if role not in ("meta", "corrupted") for name in roles[role]}
     meta = {
         f"{name}_column" if name in SPECIAL_META else name: as_json(value)
         for name, value in cells.items()

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Protocol
 
 from lens_probes.data.chat import ChatOptions, effective_options, template_arguments
+from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
-from lens_probes.data.prompt import Example, Messages, Range
+from lens_probes.data.prompt import Example, Messages, Range, swap
 
 
 class NamedExamples(Protocol):
@@ -21,66 +22,6 @@ class NamedExamples(Protocol):
     _numbers: Sequence[int]
 
     def __iter__(self) -> Iterator[Example]: ...
-
-
-@dataclass(frozen=True)
-class Item:
-    """One sequence for the model to run.
-
-    Attributes:
-        ids: The tokens that are fed: the prompt, then any answer tokens.
-        n_prompt: How many of them are the prompt, BOS included.
-        reads: The positions whose output is wanted.
-        targets: The token to score at each of those, if any.
-        spans: Token positions by name.
-        template: Which examples align with this one token by token.
-        draw: Tells repeats of one prompt apart when sampling.
-        label: How an error names this item.
-    """
-
-    ids: tuple[int, ...]
-    n_prompt: int
-    reads: tuple[int, ...]
-    targets: tuple[int, ...] = ()
-    spans: Mapping[str, tuple[int, ...]] = field(default_factory=dict, hash=False)
-    template: str | None = None
-    draw: int = 0
-    label: str = field(default="", compare=False)
-    example: Example | None = field(default=None, compare=False, repr=False)
-
-    @classmethod
-    def of(cls, ids: Sequence[int], label: str = "") -> Item:
-        """A prompt that is read at its last token."""
-        return cls(tuple(ids), len(ids), (len(ids) - 1,), label=label)
-
-    @property
-    def prompt(self) -> tuple[int, ...]:
-        return self.ids[: self.n_prompt]
-
-    def extended(self, tokens: Sequence[int]) -> Item:
-        """With more tokens fed, and read at the last."""
-        ids = (*self.ids, *tokens)
-        return replace(self, ids=ids, reads=(len(ids) - 1,), targets=())
-
-    def scoring(self, targets: Sequence[int]) -> Item:
-        """With these tokens teacher-forced after it."""
-        reads = tuple(range(len(self.ids) - 1, len(self.ids) + len(targets) - 1))
-        return replace(self, ids=(*self.ids, *targets[:-1]), reads=reads, targets=tuple(targets))
-
-    def truncated(self, length: int) -> Item:
-        """With tokens dropped from the left until it fits."""
-        cut = len(self.ids) - length
-        if cut <= 0:
-            return self
-        if min(self.reads) < cut:
-            raise ValueError(
-                f"The answer of {self.label} alone exceeds the context of {length} tokens."
-            )
-        spans = {name: tuple(p - cut for p in at if p >= cut) for name, at in self.spans.items()}
-        reads = tuple(position - cut for position in self.reads)
-        return replace(
-            self, ids=self.ids[cut:], n_prompt=self.n_prompt - cut, reads=reads, spans=spans
-        )
 
 
 def labelled(tasks: Sequence[NamedExamples]) -> list[tuple[Example, str]]:
@@ -158,7 +99,7 @@ class Encoder:
 
     def prompt(self, example: Example, label: str = "the example") -> Item:
         """The prompt alone. Trailing spaces are dropped: they belong to the next word."""
-        return self._item(example, _trimmed(example, self._render(example)), label)
+        return self._paired(example, lambda text: _trimmed(example, text), label)
 
     def answers(self, example: Example, answers: Sequence[str], label: str) -> list[Item]:
         """The prompt with each answer to score, joined by `gap`."""
@@ -207,7 +148,10 @@ class Encoder:
         """lm-eval's rule: white space at the end of the context moves to the continuation."""
         stripped = context.rstrip()
         whole, context_ids = self.encode(context + continuation), self.encode(stripped)
-        item = self._item(example, stripped, label, allow_empty=True)
+        after_prompt = context.removeprefix(self._render(example))
+        item = self._paired(
+            example, lambda text: (text + after_prompt).rstrip(), label, allow_empty=True
+        )
         if example.meta.get("space") is False:  # lm-eval's cut would lose a token that merges.
             return item.scoring(self._after(stripped, context[len(stripped) :] + continuation))
         return item.scoring(whole[len(context_ids) :] or self.encode(continuation))
@@ -247,6 +191,40 @@ class Encoder:
         prefilled = example.prompt[-1]["role"] == "assistant"
         return self.render_chat(example.prompt, add_generation_prompt=not prefilled)
 
+    def _paired(
+        self, example: Example, as_fed: Callable[[str], str], label: str, **options: bool
+    ) -> Item:
+        """An item that also holds its corrupted prompt. `as_fed` finishes either rendered text."""
+
+        def item_of(version: Example) -> Item:
+            return self._item(version, as_fed(self._render(version)), label, **options)
+
+        if example.corrupted is None:
+            return item_of(example)
+        item, other = item_of(example), item_of(swap(example))
+        item = replace(item, corrupted=other.ids)
+        if example.spans and example.spans_in_corrupted:
+            self.require_aligned(item)
+            return replace(item, spans=other.spans)
+        return item
+
+    def require_aligned(self, item: Item) -> None:
+        """Patching needs a corrupted prompt with a token for each of the prompt's."""
+        if item.corrupted is None:
+            raise ValueError(
+                f"There is no corrupted prompt in {item.label}. Give Example(corrupted=...), or "
+                "load the task with columns={'corrupted': ...}."
+            )
+        if len(item.corrupted) != item.n_prompt:
+            prompt, corrupted = (
+                "|".join(map(self.token_text, ids)) for ids in (item.prompt, item.corrupted)
+            )
+            raise ValueError(
+                f"The prompt of {item.label} has {item.n_prompt} tokens, and its corrupted prompt "
+                f"{len(item.corrupted)}:\n  {prompt}\n  {corrupted}\nReword one of them, or drop "
+                "such pairs with task.aligned(model) or --drop-unequal."
+            )
+
     def _item(self, example: Example, text: str, label: str, *, allow_empty: bool = False) -> Item:
         ids = self.encode(text)
         if not ids and not (allow_empty or self.bos):
@@ -258,7 +236,8 @@ class Encoder:
             or (text.startswith(self._markers) and self._chat_lacks_bos)
         )
         bos_ids = [self.start] if not ids or (self.bos and not templated) else []
-        spans = self._spans(example, text, len(bos_ids)) if example.spans else {}
+        has_spans = example.spans and not example.spans_in_corrupted
+        spans = self._spans(example, text, len(bos_ids)) if has_spans else {}
         template = example.meta.get("template")
         return replace(
             Item.of(bos_ids + ids, label),

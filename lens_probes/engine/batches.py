@@ -6,8 +6,10 @@ from collections.abc import Hashable, Sequence
 from copy import copy
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.grouping import row_key
 from lens_probes.engine.plan import Frame, Marker
 from lens_probes.models.packing import Packing
@@ -49,12 +51,12 @@ class Batch:
 
         self.tokens = torch.tensor([self._padded(item.ids, item.ids[0]) for item in row_items])
         positions = torch.tensor([self._padded(range(len(item.ids)), -1) for item in row_items])
-        self.frame = Frame(row_items, positions)
         self.packing = None
         node_at = place_of = torch.arange(positions.numel())
         if paths is not None:
             self.packing = self._pack([paths[index] for index in item_in_row], positions >= 0)
             node_at, place_of = self.packing.node.flatten(), self.packing.place
+        self.frame = Frame(row_items, positions, self.packing)
 
         read_places = [
             row * self._width + position + (self._width - len(item.ids) if left else 0)
@@ -65,25 +67,32 @@ class Batch:
         self.places = place_of[self.nodes]
         self.read_item = torch.tensor([i for i, item in enumerate(items) for _ in item.reads])
 
-    def repeated(self, count: int) -> Batch:
-        """Several copies of a packed batch as one, for running only: they share no tokens."""
+    def only(self, kept: Int[Tensor, "kept"]) -> Batch:
+        """Some nodes of a packed batch, in ascending order, as a batch for running only."""
         assert self.packing is not None
-        node, place = self.packing.node, self.packing.place
-        copies, stacked = range(count), copy(self)
+        part, is_kept = copy(self), torch.isin(self.nodes, kept)
+        part.packing = self.packing.only(kept)
+        part.frame = Frame(self.frame.items, self.frame.positions, part.packing)
+        part.nodes = torch.searchsorted(kept, self.nodes[is_kept])
+        part.places = self.places[is_kept]
+        return part
+
+    def repeated(self, count: int) -> Batch:
+        """Several copies of a packed batch as one, for running only."""
+        assert self.packing is not None
+        stacked, n_nodes = copy(self), len(self.packing.place)
         stacked.tokens = self.tokens.repeat(count, 1)
-        stacked.frame = Frame([*self.frame.items] * count, self.frame.positions.repeat(count, 1))
-        stacked.nodes = torch.cat([self.nodes + i * len(place) for i in copies])
-        stacked.packing = Packing(
-            torch.cat([node + i * len(place) for i in copies]),
-            torch.cat([place + i * node.numel() for i in copies]),
-        )
+        stacked.packing = self.packing.repeated(count)
+        positions = self.frame.positions.repeat(count, 1)
+        stacked.frame = Frame([*self.frame.items] * count, positions, stacked.packing)
+        stacked.nodes = torch.cat([self.nodes + i * n_nodes for i in range(count)])
         return stacked
 
     def _padded(self, values: Sequence[int], fill: int) -> list[int]:
         padding = [fill] * (self._width - len(values))
         return [*padding, *values] if self._left else [*values, *padding]
 
-    def _pack(self, paths: list[list[int]], is_real: torch.Tensor) -> Packing:
+    def _pack(self, paths: list[list[int]], is_real: Tensor) -> Packing:
         """Each node is represented by the first place at which it is not padding."""
         node = torch.tensor([self._padded(path, path[0]) for path in paths])
         places = torch.arange(node.numel()).view_as(node)

@@ -13,19 +13,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.blocks import capture
 from lens_probes.engine.edit_checks import N_TOKENS, EditTrial, Problems, block_kind
 from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.passes import Pass, Stage, plain_passes
-from lens_probes.engine.plan import Edit, Plan
+from lens_probes.engine.plan import Edit, Frame, Plan
 from lens_probes.engine.replay import Replay
 from lens_probes.engine.steps import cached_steps, uncached_steps
+from lens_probes.engine.stream_checks import stream_problems
 from lens_probes.models import user_hooks, vocabulary, weights
 from lens_probes.models.careful_loading import first_run
 from lens_probes.models.matrices import Slot
-from lens_probes.models.network import Model, Network
+from lens_probes.models.network import STREAM_SITES, Model, Network
 
 T = TypeVar("T")
 _outcomes: WeakKeyDictionary[Model, dict[Any, Any]] = WeakKeyDictionary()
@@ -39,6 +40,19 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.problem is None
+
+
+@dataclass(frozen=True)
+class _FromThirdToken:
+    """A trial edit that scales all heads, and spares the first two tokens."""
+
+    factor: float
+
+    def places(self, frame: Frame) -> Tensor:
+        return frame.positions >= 2
+
+    def change(self, z: Tensor, frame: Frame) -> Tensor:
+        return torch.where(self.places(frame).to(z.device)[..., None, None], self.factor * z, z)
 
 
 class Checks:
@@ -78,6 +92,16 @@ class Checks:
             "the logits differ",
         )
 
+    def unembeds_some(self) -> Verdict:
+        """A few rows of the output head give those tokens' logits."""
+
+        def check() -> bool:
+            tokens, logits = torch.tensor(self._tokens), self._first_pass.logits()
+            ours = self.net.unembed_some(self._first_pass.final, tokens)
+            return self._close(ours, logits[:, tokens.to(logits.device)])
+
+        return self._verdict("unembeds_some", check, "the logits differ")
+
     def require_lens(self) -> None:
         if not (verdict := self.lens()):
             raise ValueError(
@@ -112,6 +136,9 @@ class Checks:
         """Why an edit at this site would not be the edit that was named, by layer."""
 
         def check() -> tuple[Problems, Problems]:
+            if site in STREAM_SITES:
+                problems = stream_problems(self.net, self._tokens, site)
+                return problems, problems
             trial = EditTrial(self.net, self._tokens)
             if site in ("q", "rotated_q"):
                 return trial.at_query(site)
@@ -124,7 +151,7 @@ class Checks:
             return problems, problems
 
         def failed(problem: str) -> tuple[Problems, Problems]:
-            everywhere = dict.fromkeys(self.net.attention_layers, problem)
+            everywhere = dict.fromkeys(range(self.net.n_layers), problem)
             return everywhere, everywhere
 
         when_replacing, when_scaling = self._once(site, check, failed)
@@ -186,11 +213,15 @@ class Checks:
             for layer in self.net.attention_layers[-2:][:1]:
                 plans.append(Plan((Edit(layer, "z", "halve", lambda z, _: z / 2),)))
                 plans.append(Plan((Edit(layer, "z", "negate", lambda z, _: -z),)))
+                for factor in (0.5, -1):  # These start at a later token, on clean keys and values.
+                    late = _FromThirdToken(factor)
+                    plans.append(Plan((Edit(layer, "z", late, late.change, reach=late),)))
             fast = Replay(self.net, Batch(self._items, share=True), plans).passes(budget=100)
             plain = plain_passes(self.net, Batch(self._items, share=False), plans)
+            in_order = sorted(fast, key=lambda ours: ours.condition)
             return all(
                 self._close(ours.per_read(ours.final), theirs.per_read(theirs.final))
-                for ours, theirs in zip(fast, plain, strict=True)
+                for ours, theirs in zip(in_order, plain, strict=True)
             )
 
         return self._verdict("fast", check, "packed tokens give other activations")

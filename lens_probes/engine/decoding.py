@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.steps import Steps, cached_steps, uncached_steps

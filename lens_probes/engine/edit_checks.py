@@ -131,7 +131,7 @@ class EditTrial:
         """What each layer did; or why a layer could not be edited or observed."""
         net, problems = self.net, {}
         values: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        no_frame = Frame([], torch.empty(0, 0))
+        no_frame = Frame.empty()
 
         def keep(layer: int, name: str, tensor: Tensor) -> None:
             values[layer][name] = tensor.float().cpu()

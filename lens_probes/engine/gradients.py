@@ -15,7 +15,7 @@ from torch import Tensor
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.blocks import Captured, capture
 from lens_probes.engine.plan import Plan, edited_with_context
-from lens_probes.models.network import Network, Stop
+from lens_probes.models.network import STREAM_SITES, Network, Stop
 from lens_probes.models.packing import packed, packed_input
 from lens_probes.models.weights import swapped
 
@@ -102,17 +102,18 @@ def traced(
                     attach(net.watching(layer, site, partial(keep, (site, layer))))
             if batch.packing is not None:
                 attach(packed_input(net, batch.packing))
+            trim = not any(edit.site in STREAM_SITES for edit in plan.edits)
             for layer in range(net.n_layers):
-                attach(_packed_if_possible(net, batch, layer, projections[layer]))
+                attach(_packed_if_possible(net, batch, layer, projections[layer], trim=trim))
             captured = capture(net, batch.tokens, keep_inputs=True)
         yield Trace(net, batch, values, captured, projections)
 
 
 def _packed_if_possible(
-    net: Network, batch: Batch, layer: int, projections: dict[str, Tensor]
+    net: Network, batch: Batch, layer: int, projections: dict[str, Tensor], *, trim: bool = True
 ) -> AbstractContextManager[None]:
     """The fast path's savings within one block, if the batch is packed."""
     if batch.packing is None:
         return nullcontext()
-    needed = batch.nodes if layer == net.n_layers - 1 else None
+    needed = batch.nodes if layer == net.n_layers - 1 and trim else None
     return packed(net, layer, batch.packing, needed=needed, projections=projections)

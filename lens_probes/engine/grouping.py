@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
-from lens_probes.data.tokens import Item
 
 # On the fast path only attention sees the padding, so the padded batch may exceed the budget.
-_PADDED_BUDGETS = 4
+PADDED_BUDGETS = 4
 
 
 def group(items: Sequence[Item], budget: int, *, share: bool, grow: int = 0) -> list[list[int]]:
@@ -23,16 +23,17 @@ def group(items: Sequence[Item], budget: int, *, share: bool, grow: int = 0) -> 
         grow: Tokens that generation will add to every item, each in a row of its own.
     """
 
-    def similarity(index: int) -> tuple[int, tuple[int, ...]]:
+    def similarity(index: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
         item = items[index]
-        return _length_class(item.n_prompt) if share else len(item.ids), item.ids
+        length = _length_class(item.n_prompt) if share else len(item.ids)
+        return length, item.ids, item.corrupted or ()
 
-    padded_budget = budget * _PADDED_BUDGETS if share else budget
+    padded_budget = budget * PADDED_BUDGETS if share else budget
     batches: list[list[int]] = [[]]
     n_tokens = n_rows = width = 0
     for index in sorted(range(len(items)), key=similarity):
         ids, batch = items[index].ids, batches[-1]
-        n_new = len(ids) - (_common_prefix(items[batch[-1]].ids, ids) if batch and share else 0)
+        n_new = len(ids) - (_n_shared(items[batch[-1]], items[index]) if batch and share else 0)
         needs_row = bool(n_new or grow)
         n_tokens, n_rows, width = n_tokens + n_new, n_rows + needs_row, max(width, len(ids) + grow)
         if batch and needs_row and (n_tokens > budget or n_rows * width > padded_budget):
@@ -78,6 +79,14 @@ def row_key(item: Item, index: int) -> Hashable:
 def _length_class(length: int) -> int:
     """Coarse for short prompts, to keep shared prefixes together; fine where padding costs more."""
     return length.bit_length() if length < 64 else int(6 * math.log2(length))
+
+
+def _n_shared(first: Item, second: Item) -> int:
+    """Under a patch, two items share a token only if their corrupted prompts agree up to it too."""
+    n_shared = _common_prefix(first.ids, second.ids)
+    if first.corrupted == second.corrupted:
+        return n_shared
+    return min(n_shared, _common_prefix(first.corrupted or (), second.corrupted or ()))
 
 
 def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

@@ -62,6 +62,11 @@ class Pass:
         return self.clean_run or self
 
     @property
+    def equals_clean(self) -> bool:
+        """Whether this is another plan, of which the engine knows that it changes nothing."""
+        return self.clean_run is not None and self.start == self.net.n_layers
+
+    @property
     def final(self) -> Float[Tensor, "row d_model"]:
         return self.states[final_stage(self.net)]
 
@@ -80,9 +85,10 @@ class Pass:
 class Recorder:
     """Collects activations at the tokens that a batch reads, while the model runs."""
 
-    def __init__(self, net: Network, batch: Batch) -> None:
-        self.net, self.batch = net, batch
-        self._states: dict[tuple[str, int], Tensor] = {}
+    def __init__(
+        self, net: Network, batch: Batch, initial: Mapping[tuple[str, int], Tensor] = {}
+    ) -> None:
+        self.net, self.batch, self._states = net, batch, dict(initial)
 
     @contextmanager
     def recording(self, stages: Iterable[Stage]) -> Iterator[None]:
@@ -93,6 +99,11 @@ class Recorder:
             yield
 
     def keep(self, stage: Stage, values: Tensor) -> None:
+        if stage.site == "pattern":  # From [batch, head, query, key] to [row, head, key].
+            places, width = self.batch.places.to(values.device), self.batch.tokens.shape[1]
+            by_head = values.reshape(-1, self.net.n_heads, width, width)
+            self._states[stage] = by_head[places // width, :, places % width]
+            return
         if stage.site in ("q", "z"):  # Attention always sees the padded batch.
             values, rows = values.flatten(0, 1), self.batch.places
         else:

@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
+from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
-from lens_probes.data.tokens import Item
 from lens_probes.models import user_hooks
 from lens_probes.models.attention import SITES_WITHOUT_HOOKS
 from lens_probes.models.matrices import Slot
-from lens_probes.models.network import Hook, Network
+from lens_probes.models.network import STREAM_SITES, Hook, Network
+from lens_probes.models.packing import Packing
 
 
 class Marker(Hashable, Protocol):
@@ -26,6 +27,13 @@ class Marker(Hashable, Protocol):
         """A code for each prompt token and one more for all that follow; 0 means untouched."""
 
 
+class Reach(Hashable, Protocol):
+    """Says where an edit acts, so that the engine can leave all earlier tokens alone."""
+
+    def places(self, frame: Frame) -> Bool[Tensor, "batch pos"]:
+        """True at least wherever the edit would change the activation of the untouched model."""
+
+
 class Frame:
     """Which token of which item sits at each place of the batch that is running.
 
@@ -33,12 +41,26 @@ class Frame:
         items: The item in each row.
         positions: Each token's position in its item, and -1 for padding. When a pass continues
             from a key-value cache, its tokens are the last columns.
+        packing: How the residual stream is packed, if it is.
     """
 
-    def __init__(self, items: Sequence[Item], positions: Int[Tensor, "batch key"]) -> None:
-        self.items = items
-        self.positions = positions
+    def __init__(
+        self,
+        items: Sequence[Item],
+        positions: Int[Tensor, "batch key"],
+        packing: Packing | None = None,
+    ) -> None:
+        self.items, self.positions, self.packing = items, positions, packing
         self._tables: dict[Marker, Tensor] = {}
+
+    @classmethod
+    def empty(cls) -> Frame:
+        """For edits that treat all tokens alike, and so never look at it."""
+        return cls([], torch.empty(0, 0))
+
+    @property
+    def width(self) -> int:
+        return self.positions.shape[1]
 
     def codes(self, marker: Marker, width: int) -> Int[Tensor, "batch width"]:
         """The marker's codes in the last `width` columns. Padding gets 0."""
@@ -55,20 +77,21 @@ class Frame:
         """Keep these rows, and add a column for the next generated token."""
         self.items = [self.items[row] for row in rows]
         self._tables = {marker: table[list(rows)] for marker, table in self._tables.items()}
-        kept = self.positions[list(rows)]
+        kept, self.packing = self.positions[list(rows)], None
         self.positions = torch.cat([kept, kept.amax(1, keepdim=True) + 1], dim=1)
 
 
 @dataclass(frozen=True)
 class Edit:
-    """A change to one activation inside attention.
+    """A change to one activation.
 
     Attributes:
         site: A key of `SITES` or of `SITES_WITHOUT_HOOKS`.
         key: Stands for the change. The engine computes edits with equal keys only once.
         change: Returns the new activation, and never writes in place. At `"z"` it gets
-            `[batch, pos, head, d_head]`.
+            `[batch, pos, head, d_head]`, and at the `STREAM_SITES` `[batch, pos, d_model]`.
         markers: Needed if the change treats some tokens differently from others.
+        reach: None if the change may act on any token.
     """
 
     layer: int
@@ -76,6 +99,7 @@ class Edit:
     key: Hashable
     change: Callable[[Tensor, Frame], Tensor] = field(compare=False)
     markers: tuple[Marker, ...] = ()
+    reach: Reach | None = None
 
 
 @dataclass(frozen=True)
@@ -87,12 +111,14 @@ class Plan:
         weights: Matrices to use in place of the model's.
         hooks: The user's own, which could do anything.
         checks: These get all items before the model runs, and raise if an edit cannot take effect.
+        loaders: These get the items that are about to run, and compute what the edits need of them.
     """
 
     edits: tuple[Edit, ...] = ()
     weights: Mapping[Slot, Tensor] = field(default_factory=dict)
     hooks: tuple[Hook, ...] = ()
     checks: tuple[Callable[[Sequence[Item]], None], ...] = ()
+    loaders: tuple[Callable[[Sequence[Item]], None], ...] = ()
 
     def __add__(self, other: Plan) -> Plan:
         if both := self.weights.keys() & other.weights.keys():
@@ -104,6 +130,7 @@ class Plan:
             {**self.weights, **other.weights},
             self.hooks + other.hooks,
             self.checks + other.checks,
+            self.loaders + other.loaders,
         )
 
     @property
@@ -129,11 +156,27 @@ def edit_hooks(net: Network, edits: Sequence[Edit], frame: Callable[[], Frame]) 
         def change(values: Tensor, hook: Any) -> Tensor:
             if edit.site == "z":
                 return edit.change(net.by_head(values), frame()).reshape(values.shape)
+            if edit.site in STREAM_SITES and edit.markers:
+                return _change_by_place(edit, values, frame())
             return edit.change(values, frame())
 
         return net.hook_name(edit.layer, edit.site), change
 
     return [hook_for(edit) for edit in edits if edit.site not in SITES_WITHOUT_HOOKS]
+
+
+def _change_by_place(edit: Edit, values: Tensor, frame: Frame) -> Tensor:
+    """The residual stream may be packed, or flattened as in OPT. The edit gets the padded batch."""
+    if frame.packing is None:
+        padded = values.reshape(len(frame.items), -1, values.shape[-1])
+        return edit.change(padded, frame).reshape(values.shape)
+    padded = frame.packing.spread(values.reshape(1, -1, values.shape[-1]))
+    return frame.packing.gather(edit.change(padded, frame)).reshape(values.shape)
+
+
+def load_for(plans: Sequence[Plan], items: Sequence[Item]) -> None:
+    for loader in dict.fromkeys(loader for plan in plans for loader in plan.loaders):
+        loader(items)
 
 
 @contextmanager

@@ -17,7 +17,8 @@ from tqdm.auto import tqdm
 
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.chat import ChatOptions
-from lens_probes.data.tokens import Encoder, Item
+from lens_probes.data.items import Item
+from lens_probes.data.tokens import Encoder
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.checks import Checks
 from lens_probes.engine.grouping import group, group_for_hooks
@@ -210,10 +211,13 @@ class Runner:
         def work(batch_items: list[Item]) -> dict[int, T]:
             batch = Batch(batch_items, markers, share=route.share)
             item_of_read = [batch_items[index] for index in batch.read_item.tolist()]
-            readings = {}
+            readings: dict[int, T] = {}
             for this_pass in self.passes(batch, plans, stages, own_head=route.own_head):
-                require_finite(this_pass.per_read(this_pass.final), item_of_read)
-                readings[this_pass.condition] = read(this_pass)
+                if this_pass.equals_clean:
+                    readings[this_pass.condition] = readings[0]
+                else:
+                    require_finite(this_pass.per_read(this_pass.final), item_of_read)
+                    readings[this_pass.condition] = read(this_pass)
                 bar.update(len(batch_items))
             return readings
 

@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.passes import plain_passes
 from lens_probes.engine.plan import Plan, edited

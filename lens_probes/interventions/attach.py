@@ -10,7 +10,7 @@ from lens_probes.data.chat import ChatOptions
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.tokens import Encoder
 from lens_probes.engine.entry import holding, uses_model
-from lens_probes.engine.plan import Plan, edit_hooks, edited
+from lens_probes.engine.plan import Plan, edit_hooks, edited, load_for
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.conditions import InterventionLike, as_condition
 from lens_probes.interventions.tracker import Tracker
@@ -108,4 +108,5 @@ def _prepare(
         encoders += [encoder.with_template_defaults() for encoder in encoders]
     items = [item for encoder in encoders for item in encoder.prompts(tasks)]
     (plan,) = runner.plans([condition])
+    load_for([plan], items)
     return runner, plan, Tracker(runner, plan, items)

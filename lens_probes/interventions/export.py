@@ -36,7 +36,7 @@ def save_pretrained(model: Model, intervention: InterventionLike, folder: str | 
     weights.require_plain_weights(net)
     matrices = dict(plan.weights)
     for edit, factor in scalings:
-        for layer, head in edit.heads:
+        for layer, head in net.select(edit.heads):
             output = matrices.get((layer, "o"), weights.read(net, (layer, "o"))).cpu()
             by_head = rearrange(output, "out (head d) -> out head d", head=net.n_heads).clone()
             by_head[:, head] *= factor

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
-import torch
-
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.tasks import as_task
-from lens_probes.engine.plan import Edit, Frame, Plan
+from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Intervention, Runner
-from lens_probes.head import Head, Heads, as_heads, by_layer
+from lens_probes.head import Heads, Selector, as_selectors, by_layer
 from lens_probes.interventions.positions import Positions, Where
 from lens_probes.interventions.replacements import (
-    AllHeads,
     LayerMean,
     Mean,
-    NewValues,
+    Patch,
     Replacement,
     Resample,
     Scale,
+    replacing,
 )
 from lens_probes.public import public
 
@@ -42,14 +39,15 @@ def scale_heads(
     normalises its queries, which would undo the scaling, it is applied after that norm.
 
     Args:
-        heads: One head or several, as `(9, 6)`, `"9.6"` or `"L9H6"`.
+        heads: One head or several, as `(9, 6)`, `"9.6"` or `"L9H6"`. `"9.*"` is a whole layer's,
+            and `all_but(...)` all others.
         positions: A span's name, `"last"`, `"answer"`, indices into the prompt (BOS included), or
             a list of those. None means every token, generated ones too.
 
     >>> lp.scale_heads(["1.2", "2.0"], 0.5, positions="last")
     scale_heads(['L1H2', 'L2H0'], 0.5, site='z', positions=['last'])
     """
-    chosen = as_heads(heads)
+    chosen = as_selectors(heads)
     if isinstance(factor, bool) or not isinstance(factor, Real) or not math.isfinite(factor):
         raise ValueError(f"factor={factor!r} must be a finite number.")
     return HeadEdit(chosen, Scale(float(factor)), site, Where.of(positions))
@@ -80,7 +78,7 @@ def mean_heads(
     >>> result = lp.logit_lens(model, lp.load_task("ioi", limit=4), {"mean of 1.2": edit})
     """
     return HeadEdit(
-        as_heads(heads), Mean(as_task(reference), bool(per_position)), site, Where.of(positions)
+        as_selectors(heads), Mean(as_task(reference), bool(per_position)), site, Where.of(positions)
     )
 
 
@@ -94,7 +92,7 @@ def layer_mean_heads(heads: Heads, *, site: Site = "z", positions: Positions = N
     >>> lp.layer_mean_heads("1.2", site="q")
     layer_mean_heads(['L1H2'], site='q', positions=None)
     """
-    return HeadEdit(as_heads(heads), LayerMean(), site, Where.of(positions))
+    return HeadEdit(as_selectors(heads), LayerMean(), site, Where.of(positions))
 
 
 @public
@@ -110,14 +108,30 @@ def resample_heads(
     >>> edit = lp.resample_heads("1.2", reference=lp.load_task("ioi_abc", limit=8), seed=1)
     """
     at_least(0, seed=seed)
-    return HeadEdit(as_heads(heads), Resample(as_task(reference), seed), site, Where.of(positions))
+    return HeadEdit(
+        as_selectors(heads), Resample(as_task(reference), seed), site, Where.of(positions)
+    )
+
+
+@public
+def patch_heads(heads: Heads, *, site: Site = "z", positions: Positions = None) -> HeadEdit:
+    """Give heads the values that they have on each example's own corrupted prompt.
+
+    On a task as it stands this shows which heads are needed (noising). On `task.swapped()` it
+    shows which restore the answer (denoising). Both prompts must have as many tokens; see
+    `Task.aligned`. Generated tokens are not patched. The arguments are those of `scale_heads`.
+
+    >>> pair = lp.Example("Mary went to", ["John"], corrupted="Rome went to")
+    >>> result = lp.logit_lens(model, [pair], {"patched": lp.patch_heads("1.*")})
+    """
+    return HeadEdit(as_selectors(heads), Patch(), site, Where.of(positions))
 
 
 @dataclass(frozen=True, repr=False)
 class HeadEdit(Intervention):
     """Some heads, at some positions, take the values that a `Replacement` gives."""
 
-    heads: tuple[Head, ...]
+    heads: tuple[Selector, ...]
     replacement: Replacement
     site: Site
     where: Where
@@ -134,24 +148,10 @@ class HeadEdit(Intervention):
         return self.where.needs_examples or self.replacement.needs_examples
 
     def plan(self, runner: Runner) -> Plan:
-        runner.net.check_heads(self.heads)
-        heads_in = by_layer(self.heads)
+        heads_in = by_layer(runner.net.select(self.heads))
         sites = {layer: self._proven_site(runner, layer) for layer in heads_in}
-        new_values = self.replacement.prepare(runner, self.site)
-        markers: tuple[Any, ...] = new_values.markers
-        if not self.where.is_everywhere:
-            markers = (self.where, *markers)
-        edits = tuple(
-            Edit(
-                layer,
-                sites[layer],
-                key=(new_values, tuple(heads), self.where),
-                change=partial(self._change, new_values, layer, heads),
-                markers=markers,
-            )
-            for layer, heads in heads_in.items()
-        )
-        return Plan(edits, checks=tuple(marker.check for marker in markers))
+        new_values = self.replacement.prepare(runner, self.site, heads_in)
+        return replacing(new_values, self.where, heads_in, sites)
 
     def _proven_site(self, runner: Runner, layer: int) -> str:
         scaling = isinstance(self.replacement, Scale)
@@ -159,14 +159,3 @@ class HeadEdit(Intervention):
         sites = ("q", "rotated_q") if self.site == "q" and scaling else (self.site,)
         what = f"An edit at site={self.site!r}"
         return runner.checks.working_site(layer, sites, what, scaling=scaling)
-
-    def _change(
-        self, new_values: NewValues, layer: int, heads: list[int], values: AllHeads, frame: Frame
-    ) -> AllHeads:
-        new = new_values(values, layer, heads, frame)
-        if not self.where.is_everywhere:
-            is_chosen = frame.codes(self.where, values.shape[1]).to(values.device) > 0
-            new = torch.where(is_chosen[:, :, None, None], new, values[:, :, heads])
-        edited = values.clone()
-        edited[:, :, heads] = new
-        return edited

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Literal
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lens_probes.arguments import one_of
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.plan import Edit, Frame, Plan
 from lens_probes.engine.runner import Intervention, Runner
-from lens_probes.head import Head, Heads, as_heads, by_layer
+from lens_probes.head import Heads, Selector, as_selectors, by_layer
 from lens_probes.interventions.positions import Positions, Where
 from lens_probes.public import public
 
@@ -62,7 +62,7 @@ def knockout(
         raise ValueError("No layers were given, so the knockout would do nothing. None means all.")
     later = isinstance(queries, str) and queries == "later"
     edges = Edges(Where.of(keys), None if later else Where.of(queries))
-    return Knockout(edges, chosen, None if heads is None else as_heads(heads), when)
+    return Knockout(edges, chosen, None if heads is None else as_selectors(heads), when)
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,14 @@ class Edges:
                 f"No query comes after keys={self.keys} here, so the knockout cannot take effect."
             )
 
+    def places(self, frame: Frame) -> Bool[Tensor, "batch pos"]:
+        """The queries that lose a key, or might."""
+        is_key = frame.codes(self.keys, frame.width) > 0
+        n_keys_so_far = is_key.cumsum(1)
+        if self.queries is None:
+            return n_keys_so_far > is_key.long()
+        return (n_keys_so_far > 0) & (frame.codes(self.queries, frame.width) > 0)
+
     def mask(self, frame: Frame, n_queries: int, n_keys: int) -> Tensor:
         """True where blocked, as `[batch, query, key]`."""
         query, key = frame.positions[:, -n_queries:, None], frame.positions[:, None, -n_keys:]
@@ -105,7 +113,7 @@ class Edges:
 class Knockout(Intervention):
     edges: Edges
     layers: tuple[int, ...] | None
-    heads: tuple[Head, ...] | None
+    heads: tuple[Selector, ...] | None
     when: str
 
     def __repr__(self) -> str:
@@ -128,16 +136,14 @@ class Knockout(Intervention):
         net = runner.net
         net.check_layers(self.layers or ())
         net.require_attention(self.layers or ())
-        net.check_heads(self.heads or ())
         if self.layers is None and self.heads is None and len(net.attention_layers) < net.n_layers:
             raise ValueError(
                 f"Knockout in all layers is impossible on {net.name}: its blocks without attention "
                 "heads would still carry the blocked tokens along. To block attention alone, pass "
                 f"layers={net.attention_layers}."
             )
-        heads = self.heads or [
-            head for head in net.heads if self.layers is None or head.layer in self.layers
-        ]
+        heads = net.heads if self.heads is None else net.select(self.heads)
+        heads = [head for head in heads if self.layers is None or head.layer in self.layers]
         what = f"Knockout {self.when.replace('_', ' the ')}"
         edits = tuple(
             Edit(
@@ -146,6 +152,7 @@ class Knockout(Intervention):
                 key=(self.edges, tuple(layer_heads)),
                 change=partial(self._block, layer_heads),
                 markers=self._markers,
+                reach=self.edges,
             )
             for layer, layer_heads in by_layer(heads).items()
         )

@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from lens_probes.data.tokens import Item
+from jaxtyping import Bool
+from torch import Tensor
+
+from lens_probes.data.items import Item
+from lens_probes.engine.plan import Frame
 
 Positions = str | int | Iterable[str | int] | None
 
@@ -79,6 +83,9 @@ class Where:
                     f"Position {selector} does not exist in {item.label}: it has 0-{size - 1}."
                 )
         return chosen
+
+    def places(self, frame: Frame) -> Bool[Tensor, "batch pos"]:
+        return frame.codes(self, frame.width) > 0
 
     def among_fed(self, item: Item) -> list[int]:
         """The chosen positions among the tokens that the model is given."""

@@ -1,4 +1,4 @@
-"""Heads' values on reference prompts under the clean model, computed once for all heads."""
+"""Activations on reference prompts under the clean model, computed once for all layers."""
 
 from __future__ import annotations
 
@@ -13,12 +13,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_probes.data.example import Task
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Frame, Marker
 from lens_probes.engine.runner import Runner
+from lens_probes.models.network import STREAM_SITES
 
 POOLED = 1  # The row of the mean over all reference tokens. Row 0 serves padding.
+
+
+def as_heads(values: Float[Tensor, "row ..."]) -> Float[Tensor, "row head d_head"]:
+    """A vector of the residual stream counts as one wide head."""
+    return values[:, None] if values.ndim == 2 else values
 
 
 class PooledMean:
@@ -70,11 +76,13 @@ class PooledMean:
 
     def _average(self, runner: Runner, site: str, n_rows: int) -> dict[int, Tensor]:
         problems = runner.checks.edit_problems(site)
-        stages = stages_at(site, (i for i in runner.net.attention_layers if i not in problems))
+        layers = range(runner.net.n_layers) if site in STREAM_SITES else runner.net.attention_layers
+        stages = stages_at(site, (layer for layer in layers if layer not in problems))
 
         def read(clean: Pass) -> dict[int, Tensor]:
             return {
-                stage.layer: clean.per_read(clean.states[stage]).float().cpu() for stage in stages
+                stage.layer: as_heads(clean.per_read(clean.states[stage])).float().cpu()
+                for stage in stages
             }
 
         sums: dict[int, Tensor] = {}

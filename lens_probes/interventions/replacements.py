@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from lens_probes.data.example import Task
-from lens_probes.engine.plan import Frame, Marker
+from lens_probes.engine.plan import Edit, Frame, Marker, Plan, Reach
 from lens_probes.engine.runner import Runner
+from lens_probes.interventions.corrupted import CorruptedValues, PatchReach
+from lens_probes.interventions.positions import Where
 from lens_probes.interventions.reference import Donors, PooledMean, PositionMeans
 
 AllHeads = Float[Tensor, "batch pos head d_head"]
@@ -35,7 +39,7 @@ class Replacement(Protocol):
     @property
     def needs_examples(self) -> bool: ...
 
-    def prepare(self, runner: Runner, site: str) -> NewValues:
+    def prepare(self, runner: Runner, site: str, layers: Iterable[int]) -> NewValues:
         """Run any reference prompts."""
 
     def describe(self, heads: list[str]) -> str:
@@ -51,7 +55,7 @@ class Scale:
     def __call__(self, values: AllHeads, layer: int, heads: list[int], frame: Frame) -> ChosenHeads:
         return values[:, :, heads] * self.factor
 
-    def prepare(self, runner: Runner, site: str) -> NewValues:
+    def prepare(self, runner: Runner, site: str, layers: Iterable[int]) -> NewValues:
         return self
 
     def describe(self, heads: list[str]) -> str:
@@ -66,7 +70,7 @@ class LayerMean:
     def __call__(self, values: AllHeads, layer: int, heads: list[int], frame: Frame) -> ChosenHeads:
         return values.float().mean(2, keepdim=True).to(values.dtype)
 
-    def prepare(self, runner: Runner, site: str) -> NewValues:
+    def prepare(self, runner: Runner, site: str, layers: Iterable[int]) -> NewValues:
         return self
 
     def describe(self, heads: list[str]) -> str:
@@ -82,13 +86,16 @@ class Mean:
     def needs_examples(self) -> bool:
         return self.per_position
 
-    def prepare(self, runner: Runner, site: str) -> NewValues:
+    def prepare(self, runner: Runner, site: str, layers: Iterable[int]) -> NewValues:
         table = PositionMeans if self.per_position else PooledMean
         return table.of(runner, self.reference, site)
 
+    @property
+    def options(self) -> str:
+        return ("per_position=True, " if self.per_position else "") + _describe(self.reference)
+
     def describe(self, heads: list[str]) -> str:
-        option = "per_position=True, " if self.per_position else ""
-        return f"mean_heads({heads}, {option}{_describe(self.reference)}"
+        return f"mean_heads({heads}, {self.options}"
 
 
 @dataclass(frozen=True)
@@ -97,11 +104,61 @@ class Resample:
     seed: int
     needs_examples = True
 
-    def prepare(self, runner: Runner, site: str) -> NewValues:
+    def prepare(self, runner: Runner, site: str, layers: Iterable[int]) -> NewValues:
         return Donors.of(runner, self.reference, site, self.seed)
 
     def describe(self, heads: list[str]) -> str:
         return f"resample_heads({heads}, seed={self.seed}, {_describe(self.reference)}"
+
+
+@dataclass(frozen=True)
+class Patch:
+    needs_examples = True
+
+    def prepare(self, runner: Runner, site: str, layers: Iterable[int]) -> NewValues:
+        return CorruptedValues.of(runner, site, layers)
+
+    def describe(self, heads: list[str]) -> str:
+        return f"patch_heads({heads}"
+
+
+def replacing(
+    new_values: NewValues, where: Where, heads: Mapping[int, list[int]], sites: Mapping[int, str]
+) -> Plan:
+    """In each layer, these heads take the new values at that layer's site."""
+    markers: tuple[Any, ...] = new_values.markers
+    reach: Reach | None = None
+    loaders = []
+    if not where.is_everywhere:
+        markers, reach = (where, *markers), where
+    if isinstance(new_values, CorruptedValues):
+        reach, loaders = PatchReach(where), [new_values.load]
+    edits = tuple(
+        Edit(
+            layer,
+            sites[layer],
+            key=(new_values, tuple(heads[layer]), where),
+            change=partial(_replace, new_values, where, layer, heads[layer]),
+            markers=markers,
+            reach=reach,
+        )
+        for layer in heads
+    )
+    return Plan(edits, checks=tuple(marker.check for marker in markers), loaders=tuple(loaders))
+
+
+def _replace(
+    new_values: NewValues, where: Where, layer: int, heads: list[int], values: Tensor, frame: Frame
+) -> Tensor:
+    # A vector of the residual stream counts as one wide head.
+    by_head = values if values.ndim == 4 else values.reshape(len(values), -1, 1, values.shape[-1])
+    new = new_values(by_head, layer, heads, frame)
+    if not where.is_everywhere:
+        is_chosen = frame.codes(where, by_head.shape[1]).to(values.device) > 0
+        new = torch.where(is_chosen[:, :, None, None], new, by_head[:, :, heads])
+    edited = by_head.clone()
+    edited[:, :, heads] = new
+    return edited.reshape(values.shape)
 
 
 def _describe(reference: Task) -> str:

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.blocks import embed
 from lens_probes.engine.plan import Frame, Plan
 from lens_probes.engine.runner import Runner
@@ -26,15 +26,17 @@ class Tracker:
         self.net, self.plan, self.items = runner.net, plan, items
         self.pad, self.start = runner.net.model.tokenizer.pad_token_id, runner.encoder.start
 
-        self.frame = Frame([], torch.empty(0, 0))
+        self.frame = Frame.empty()
         self._rows: list[list[int]] = []
         self._mask: Tensor | None = None
         self._idle = set(plan.checks)  # The edits that have not yet met any of their positions.
-        spans_of: dict[tuple[int, ...], Any] = {}
+        details_of: dict[tuple[int, ...], Any] = {}
         for item in items:
-            if plan.markers and spans_of.setdefault(item.ids, item.spans) != item.spans:
+            details = item.spans, item.corrupted if plan.loaders else None
+            if plan.markers and details_of.setdefault(item.ids, details) != details:
                 raise ValueError(
-                    f"The prompt of {item.label} is there twice, with different spans. Apply each by itself."
+                    f"The prompt of {item.label} is there twice, with different spans or corrupted "
+                    "prompts. Apply each by itself."
                 )
 
     @contextmanager

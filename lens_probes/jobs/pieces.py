@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.grouping import group, group_for_hooks
-from lens_probes.engine.plan import Plan
+from lens_probes.engine.plan import Plan, load_for
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.jobs import workers
 from lens_probes.jobs.digests import NoDigest, code_digest, digest
@@ -26,6 +26,8 @@ Measurement = Callable[..., Arrays]  # (runner, items, plans, **settings) -> [co
 # A piece is one batch under neighbouring conditions, so that prefixes and layers stay shared.
 # Each piece repeats the clean run, which costs about as much as two of its conditions.
 CONDITIONS_PER_PIECE = 36  # On average.
+# A condition that starts at a later token costs less, so a piece takes this many times as many.
+_LIMITED_PER_CONDITION = 4
 
 
 def compute(
@@ -43,10 +45,15 @@ def compute(
         together: Keep all items in each piece, for a measurement of the set as a whole.
     """
     plans = runner.plans(conditions, items, grow=settings.get("max_new_tokens", 1) - 1)
-    if runner.cache is None and runner.client is None:
+    is_shared = runner.cache is not None or runner.client is not None
+    if not is_shared and not any(plan.loaders for plan in plans):
         return measurement(runner, items, plans, **settings)
 
-    pieces = _cut(runner, items, plans, together)
+    # What a patch loads is held for one batch at a time, so patching always goes piece by piece.
+    runs = even_runs(plans, runner.net.n_layers) if is_shared else [list(range(len(plans)))]
+    pieces = [
+        Piece(batch, run) for batch in _batches(runner, items, plans, together) for run in runs
+    ]
     keys = _piece_keys(runner, measurement, items, conditions, settings, pieces)
     store = Store(runner.cache) if runner.cache and keys else None
     assembly = _Assembly(len(conditions), len(items))
@@ -61,6 +68,7 @@ def compute(
         for number, piece in missing.items():
             piece_items = [items[index] for index in piece.items]
             piece_plans = [plans[index] for index in piece.conditions]
+            load_for(piece_plans, piece_items)
             yield number, measurement(runner, piece_items, piece_plans, **settings)
 
     if runner.client is None:
@@ -106,23 +114,25 @@ def even_runs(plans: Sequence[Plan], n_layers: int) -> list[list[int]]:
         return 1 + n_layers - (0 if plan.hooks else min(changed, default=0))
 
     costs = np.array([cost(*pair) for pair in pairwise(plans)])
-    if len(costs) <= CONDITIONS_PER_PIECE:
+    are_limited = all(
+        plan.edits and all(edit.reach is not None for edit in plan.edits) for plan in plans[1:]
+    )
+    per_piece = CONDITIONS_PER_PIECE * (_LIMITED_PER_CONDITION if are_limited else 1)
+    if len(costs) <= per_piece:
         return [list(range(len(plans)))]
-    n_runs = math.ceil(len(costs) / CONDITIONS_PER_PIECE)
+    n_runs = math.ceil(len(costs) / per_piece)
     run_of = (costs.cumsum() - 1) * n_runs // costs.sum()
     return [[0, *(1 + np.flatnonzero(run_of == run)).tolist()] for run in np.unique(run_of)]
 
 
-def _cut(
+def _batches(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], together: bool
-) -> list[Piece]:
+) -> list[list[int]]:
     if together:
-        batches = [list(range(len(items)))]
-    elif any(plan.hooks for plan in plans) or user_hooks.own_code(runner.net):
-        batches = group_for_hooks(items, runner.budget)
-    else:
-        batches = group(items, runner.budget, share=True)
-    return [Piece(batch, run) for run in even_runs(plans, runner.net.n_layers) for batch in batches]
+        return [list(range(len(items)))]
+    if any(plan.hooks for plan in plans) or user_hooks.own_code(runner.net):
+        return group_for_hooks(items, runner.budget)
+    return group(items, runner.budget, share=True)
 
 
 def _piece_keys(

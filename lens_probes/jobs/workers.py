@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
+from lens_probes.engine.plan import load_for
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.models import user_hooks
 from lens_probes.models.loading import load_model, recipe
@@ -185,6 +186,7 @@ def _work(shared_job: _Parcel, items: _Parcel, condition_indices: list[int]) -> 
         runner = Runner(first_runner.net.model, **job.run_options)
         runner.memo, runner.silent = first_runner.memo, True
         plans = runner.plans([job.conditions[index] for index in condition_indices])
+        load_for(plans, items.content)
         return job.measurement(runner, items.content, plans, **job.settings)
 
 

@@ -49,7 +49,14 @@ class Bridge(Network):
     def output_head(
         self, normed: Float[Tensor, "batch pos d_model"]
     ) -> Float[Tensor, "batch pos vocab"]:
-        return self.model.adapter.apply_output_logits_transform(self.model.unembed(normed))
+        return self.finish_logits(self.model.unembed(normed))
+
+    def output_weights(self) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
+        head = self.model.unembed.original_component
+        return head.weight, head.bias
+
+    def finish_logits(self, logits: Float[Tensor, "... token"]) -> Float[Tensor, "... token"]:
+        return self.model.adapter.apply_output_logits_transform(logits)
 
     def new_cache(self, batch_size: int) -> _Cache:
         return _Cache(self)

@@ -52,7 +52,13 @@ class Hooked(Network):
         self, normed: Float[Tensor, "batch pos d_model"]
     ) -> Float[Tensor, "batch pos vocab"]:
         head = self.model.unembed  # Its own forward pass would copy the whole of W_U at every call.
-        logits = head.hook_out(nn.functional.linear(head.hook_in(normed), head.W_U.T, head.b_U))
+        logits = nn.functional.linear(head.hook_in(normed), *self.output_weights())
+        return self.finish_logits(head.hook_out(logits))
+
+    def output_weights(self) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
+        return self.model.unembed.W_U.T, self.model.unembed.b_U
+
+    def finish_logits(self, logits: Float[Tensor, "... token"]) -> Float[Tensor, "... token"]:
         cap = self.cfg.output_logits_soft_cap or 0
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
 

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from lens_probes.head import Head
+from lens_probes.head import Head, Heads, select
 from lens_probes.models.guard import undoing
 from lens_probes.models.matrices import Slot
 
@@ -36,6 +36,8 @@ SITES = {
     "mlp": "hook_mlp_out",
     "post": "hook_resid_post",
 }
+# The sites that hold a vector of the residual stream for each token, and can be written to.
+STREAM_SITES = ("attn", "mlp", "post")
 # Settings with which TransformerLens computes a block in another way.
 FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
 
@@ -100,14 +102,11 @@ class Network(ABC):
         """Every module that can take part in a forward pass, once each."""
         return list(dict.fromkeys(m for root in self.roots for m in nn.Module.modules(root)))
 
-    def check_heads(self, heads: Iterable[Head]) -> None:
-        for layer, head in heads:
-            if not (0 <= layer < self.n_layers and 0 <= head < self.n_heads):
-                raise ValueError(
-                    f"Head({layer}, {head}) does not exist: this model has layers "
-                    f"0-{self.n_layers - 1} and heads 0-{self.n_heads - 1}."
-                )
-            self.require_attention([layer])
+    def select(self, heads: Heads) -> tuple[Head, ...]:
+        """The heads that a user names, in that order. They must all exist."""
+        selected = select(heads, self.n_layers, self.n_heads, self.attention_layers)
+        self.require_attention({head.layer for head in selected})
+        return selected
 
     def check_layers(self, layers: Iterable[int]) -> None:
         for layer in layers:
@@ -225,6 +224,18 @@ class Network(ABC):
         normed = self._onto(self.model.unembed, self.normalise(resid))
         return self.output_head(normed[None])[0].float()
 
+    def unembed_some(
+        self, resid: Float[Tensor, "row d_model"], tokens: Int[Tensor, "token"]
+    ) -> Float[Tensor, "row token"]:
+        """The same for a few tokens, from their rows of the output head alone."""
+        normed = self._onto(self.model.unembed, self.normalise(resid))
+        weight, bias = self.output_weights()
+        tokens = tokens.to(weight.device)
+        logits = nn.functional.linear(
+            normed, weight[tokens], None if bias is None else bias[tokens]
+        )
+        return self.finish_logits(logits).float()
+
     def _onto(self, module: nn.Module, values: Tensor) -> Tensor:
         parameter = next(module.parameters(), values)
         device = values.device if parameter.is_meta else parameter.device
@@ -257,6 +268,14 @@ class Network(ABC):
         self, normed: Float[Tensor, "batch pos d_model"]
     ) -> Float[Tensor, "batch pos vocab"]:
         """From the final norm's output to the logits."""
+
+    @abstractmethod
+    def output_weights(self) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None]:
+        """The output head's matrix and bias."""
+
+    @abstractmethod
+    def finish_logits(self, logits: Float[Tensor, "... token"]) -> Float[Tensor, "... token"]:
+        """Apply any scale or soft cap."""
 
     @abstractmethod
     def new_cache(self, batch_size: int) -> KeyValueCache:

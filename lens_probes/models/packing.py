@@ -8,11 +8,12 @@ before the output projection. Rotary angles, ALiBi and sliding windows stay the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -26,15 +27,37 @@ class Packing:
     Attributes:
         node: Which node fills each place of the padded batch.
         place: For each node, one place where it sits, as an index into the flattened batch.
+
+    A packing may leave out tokens whose keys and values are known. The numbers in `node` then go
+    on past the last node, and count those tokens.
     """
 
     node: Int[Tensor, "batch pos"]
     place: Int[Tensor, "node"]
 
-    def spread(self, values: Float[Tensor, "1 node ..."]) -> Float[Tensor, "batch pos ..."]:
+    def spread(
+        self, values: Float[Tensor, "1 node ..."], known: Float[Tensor, "1 token ..."] | None = None
+    ) -> Float[Tensor, "batch pos ..."]:
+        """Without `known`, a token that is left out gets some node's values. Nothing reads them."""
+        if known is not None:
+            values = torch.cat([values, known], dim=1)
         if len(self.place) < self.node.numel():
-            values = values[0].index_select(0, self.node.flatten().to(values.device))[None]
+            rows = self.node.flatten().clamp(max=values.shape[1] - 1)
+            values = values[0].index_select(0, rows.to(values.device))[None]
         return values[0].unflatten(0, tuple(self.node.shape))
+
+    def only(self, kept: Int[Tensor, "kept"]) -> Packing:
+        """With just these nodes. All of this packing's nodes are then the known tokens."""
+        number = torch.arange(len(self.place)) + len(kept)
+        number[kept] = torch.arange(len(kept))
+        return Packing(number[self.node], self.place[kept])
+
+    def repeated(self, count: int) -> Packing:
+        """For several copies of the batch, which share the known tokens and no others."""
+        n_nodes, copy = len(self.place), torch.arange(count)
+        shift = torch.where(self.node < n_nodes, copy[:, None, None], count - 1) * n_nodes
+        places = self.place + copy[:, None] * self.node.numel()
+        return Packing((self.node + shift).flatten(0, 1), places.flatten())
 
     def gather(self, values: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "1 node ..."]:
         values = values.flatten(0, 1)
@@ -51,6 +74,7 @@ def packed(
     *,
     needed: Int[Tensor, "row"] | None = None,
     projections: dict[str, Tensor] | None = None,
+    known: Mapping[str, Tensor] = {},
 ) -> Iterator[None]:
     """Let one block take and return `[1, node, d_model]`. Enter it after attaching any edits.
 
@@ -59,8 +83,9 @@ def packed(
             but skip the query, the output projection and the MLP.
         projections: Queries, keys and values from an earlier call on the same input, which are
             then not computed again; or an empty dict, to be filled for a later call.
+        known: The keys and values of the tokens that the packing leaves out.
     """
-    known = dict(projections or {})
+    earlier = dict(projections or {})
 
     def narrow(values: Tensor) -> Tensor:
         """From all nodes to the needed ones."""
@@ -75,18 +100,18 @@ def packed(
         return widened
 
     def feed(role: str, values: Tensor) -> Tensor:
-        if role in known:
+        if role in earlier:
             return values[:, :0]
         return narrow(values) if role == "q" else values
 
     def spread(role: str, values: Tensor) -> Tensor:
-        if role in known:
-            values = known[role]
+        if role in earlier:
+            values = earlier[role]
         elif role == "q":
             values = widen(values)
         if projections is not None:
             projections[role] = values
-        return packing.spread(values)
+        return packing.spread(values, known.get(role))
 
     def widen_output(module: nn.Module, args: Any, output: Any) -> Any:
         return widen(output) if isinstance(output, Tensor) else (widen(output[0]), *output[1:])

@@ -66,6 +66,7 @@ def asked(example: Example, style: str, encoder: Encoder, template: str | None =
     chat = encoder.is_chat_model
     if chat and style == "question" and isinstance(example.prompt, str):
         turn = {"role": "user", "content": example.prompt}
+        # A corrupted prompt is still text here, and so takes the place of this turn.
         return replace(example.wrap(), prompt=[*_CHAT_DEMONSTRATION, turn])
     return example.wrap((CHAT if chat else BASE)[style], chat=chat)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from lens_probes.data.example import Example
-from lens_probes.data.tokens import Encoder, Item
+from lens_probes.data.items import Item
+from lens_probes.data.tokens import Encoder
 
 Scoring = Literal["first_token", "whole_answer"]
 
@@ -30,5 +31,6 @@ def candidates(
     if not whole:
         items = [encoder.first_token(item) for item in items]
     answers = list(dict.fromkeys(items[: len(example.answers)]))
+    accepted = set(answers)
     choices = items[len(example.answers) :]
-    return Candidates(answers, [item for item in choices if item not in answers])
+    return Candidates(answers, [item for item in choices if item not in accepted])

@@ -15,8 +15,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lens_probes.data.example import Example, Task
+from lens_probes.data.items import Item
 from lens_probes.data.roles import most
-from lens_probes.data.tokens import Encoder, Item, labelled
+from lens_probes.data.tokens import Encoder, labelled
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Runner
 from lens_probes.engine.scoring import score

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
 from lens_probes.data.preview import COLUMNS, fed_tokens
-from lens_probes.data.tokens import Item
 from lens_probes.engine.runner import Runner
 
 _KEY = "the first item of each task"

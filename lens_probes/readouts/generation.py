@@ -15,8 +15,9 @@ from torch import Tensor
 
 from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, at_least, at_most, one_of
 from lens_probes.data.example import Example, Task, derived
+from lens_probes.data.items import Item
 from lens_probes.data.tasks import as_tasks
-from lens_probes.data.tokens import Encoder, Item
+from lens_probes.data.tokens import Encoder
 from lens_probes.engine.decoding import decode
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Condition, Runner, RunOptions

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
 
 from lens_probes.data.example import Example
+from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
-from lens_probes.data.tokens import Item
 from lens_probes.engine.decoding import decode
 from lens_probes.engine.entry import holding, uses_model
 from lens_probes.engine.runner import Arrays, Runner, RunOptions

@@ -12,8 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lens_probes.arguments import at_least
+from lens_probes.data.items import Item
 from lens_probes.data.text import as_texts
-from lens_probes.data.tokens import Item
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import ROWS, Pass, stages_at
 from lens_probes.engine.runner import Runner, RunOptions

@@ -11,10 +11,11 @@ import pandas as pd
 
 from lens_probes.arguments import at_least
 from lens_probes.data.example import Example, Task
+from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
 from lens_probes.data.tasks import as_tasks
 from lens_probes.data.text import as_texts
-from lens_probes.data.tokens import Item, labelled
+from lens_probes.data.tokens import labelled
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions

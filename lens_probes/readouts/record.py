@@ -5,6 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from lens_probes.engine.runner import Condition, Runner
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import identity, user_hooks
 from lens_probes.readouts.fed import preview_table
+from lens_probes.results import kinds
 from lens_probes.results.clusters import question_table
 from lens_probes.results.result import Result
 
@@ -78,7 +82,11 @@ def record(
     tables = dict(tables or {})
     if (preview := preview_table(runner)) is not None:
         tables["preview"] = preview
-    if kind not in ("perplexity", "tokens"):  # Their rows are windows and positions of one text.
+    if kind not in (
+        "perplexity",
+        "tokens",
+        "pattern",
+    ):  # Their rows are windows and positions of one text.
         tables["questions"] = question_table(tasks, rows)
     prunings = [
         (name, intervention)
@@ -91,11 +99,28 @@ def record(
         columns = ["condition", *prunings[0][1].table]
         tables["sparsity"] = pd.concat(named, ignore_index=True)[columns]
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=4)  # Past the readout and its decorator.
+        warn_the_caller(doubt)
     notes = [f"{name}: {note}" for name, pruned in prunings for note in pruned.notes]
     # These were raised when the data were loaded.
     of_data = [f"{task.name}: {warning}" for task in tasks for warning in task.warnings]
     return Result(kind, rows, meta, tables, list(findings), [*of_data, *doubts, *notes])
+
+
+def warn_the_caller(doubt: str) -> None:
+    """The warning points at the user's own line: the first outside this package."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    depth = sum(1 for _ in takewhile(lambda name: name.startswith("lens_probes."), modules))
+    warnings.warn(doubt, stacklevel=depth + 1)
+
+
+def record_effects(kind: str, rows: pd.DataFrame, *about: Any, **more: Any) -> Result:
+    """Like `record`, and with the findings and the warnings that the kind draws from the rows."""
+    result = record(kind, rows, *about, **more)
+    result.findings.extend(kinds.findings(result))
+    for doubt in kinds.doubts(result):
+        warn_the_caller(doubt)
+        result.warnings.append(doubt)
+    return result
 
 
 def metric_name(metric: Any) -> str:

@@ -36,21 +36,27 @@ def by_layer(plot: Plot, x_title: str = "Layer") -> go.Figure:
 
 def by_task(plot: Plot) -> go.Figure:
     """A dot with error bars for each condition on each task. It can serve as a kind's `draw`."""
-    table = plot.table()
-    tables = panels(table, varying(table, [plot.by, "model"]))
-    canvas = Canvas([title for title, _ in tables], "", plot.metric.title)
-    palette = colours(table["condition"])
+    return dots(plot.table(), "task", plot.metric.title, colour="condition", by=[plot.by, "model"])
+
+
+def dots(
+    table: pd.DataFrame, x: str, y_title: str, *, colour: str, by: Sequence[str | None] = ()
+) -> go.Figure:
+    """A dot with error bars for each value of `colour`, side by side at each value of `x`."""
+    tables = panels(table, varying(table, by))
+    canvas = Canvas([title for title, _ in tables], "", y_title)
+    palette = colours(table[colour])
     for panel, (_, panel_rows) in enumerate(tables):
-        for condition, scores in panel_rows.groupby("condition", sort=False):
+        for name, scores in panel_rows.groupby(colour, sort=False):
             trace = go.Scatter(
-                x=scores["task"].map(text).tolist(),
+                x=scores[x].map(text).tolist(),
                 y=scores["value"].tolist(),
                 error_y=error_bars(scores),
                 mode="markers",
-                marker={"color": palette[condition], "size": 9},
-                offsetgroup=text(condition),
+                marker={"color": palette[name], "size": 9},
+                offsetgroup=text(name),
             )
-            canvas.add(panel, trace, str(condition))
+            canvas.add(panel, trace, str(name))
     canvas.figure.update_xaxes(type="category")
     return canvas.figure.update_layout(scattermode="group", scattergap=0.5, showlegend=True)
 
@@ -129,16 +135,20 @@ def head_map(
         canvas.figure.update_yaxes(
             dtick=step, range=[-0.5, grid.index.max() + 0.5], showgrid=False, **canvas.at(panel)
         )
-    scale: dict[str, Any] = {"colorscale": "Blues"}
-    if signed:
-        largest = float(table[column].abs().max()) or 1.0
-        scale = {"colorscale": "RdBu_r", "cmin": -largest, "cmax": largest, "cmid": 0}
-    bar = {"title": {"text": text(title), "side": "right"}}
     return canvas.figure.update_layout(
-        coloraxis=scale | {"colorbar": bar},
+        coloraxis=colour_axis(table[column], title, signed=signed),
         legend={"orientation": "h", "y": 1.0, "yanchor": "bottom", "x": 1, "xanchor": "right"},
         showlegend=True,
     )
+
+
+def colour_axis(values: pd.Series, title: str, *, signed: bool) -> dict[str, Any]:
+    """For a heat map. A signed one is centred on zero."""
+    scale: dict[str, Any] = {"colorscale": "Blues"}
+    if signed:
+        largest = float(values.abs().max()) or 1.0
+        scale = {"colorscale": "RdBu_r", "cmin": -largest, "cmax": largest, "cmid": 0}
+    return scale | {"colorbar": {"title": {"text": text(title), "side": "right"}}}
 
 
 def _head_grid(table: pd.DataFrame, column: str) -> pd.DataFrame:

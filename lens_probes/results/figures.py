@@ -13,7 +13,17 @@ from lens_probes.results.clusters import ClusterBy, clustered
 from lens_probes.results.kind import Measured, Plot
 from lens_probes.results.metrics import METRICS, metric, swept_metric
 
-_PANEL_COLUMNS = ["model", "task", "condition", "site", "split", "group", "detector"]
+_PANEL_COLUMNS = [
+    "model",
+    "task",
+    "condition",
+    "site",
+    "split",
+    "group",
+    "detector",
+    "position",
+    "key",
+]
 
 
 def views(result: Measured) -> list[str]:
@@ -30,20 +40,20 @@ def draw(
     columns = list(summary.filter(_PANEL_COLUMNS))
     if by is not None and by not in columns:
         raise ValueError(f"by={by!r} is not a column to make panels of. Here those are {columns}.")
-    is_swept = view == result.meta.get("metric")
-    otherwise = swept_metric(result.meta) if is_swept else metric(view)
-    shown = next((each for each in kind.metrics if each.name == view), otherwise)
+    shown = next((each for each in kind.metrics if each.name == view), metric(view))
+    if view == result.meta.get("metric") and "value" in result.rows:
+        shown = swept_metric(result.meta)
     return kind.draw(Plot(clustered(result, cluster), summary, view, shown, by, cluster))
 
 
 def _view_named(name: str | None, result: Measured, summary: pd.DataFrame) -> str:
     """The view that the user means: by its name, an alias, or the name of its column in the rows."""
-    summarised = list(summary["metric"].unique())
-    allowed = list(dict.fromkeys(views(result) + summarised))
+    kind, summarised = kinds.named(result.kind), list(summary["metric"].unique())
+    allowed = list(dict.fromkeys(views(result) + summarised + kind.more_views(summary)))
     if name is None:
         return allowed[0]
     by_column = {METRICS[each].column: each for each in reversed(summarised) if each in METRICS}
-    aliases = by_column | dict(kinds.named(result.kind).aliases)
+    aliases = by_column | dict(kind.aliases)
     view = name if name in allowed else aliases.get(name, name)
     if view not in allowed:
         raise ValueError(f"This result cannot plot {view!r}. It can plot {', '.join(allowed)}.")

@@ -23,6 +23,21 @@ def student(mean: Any, error: Any, n: Any) -> Bounds:
     return mean - half, mean + half
 
 
+def fieller(top: Any, bottom: Any, variances: tuple[Any, Any, Any], n: Any) -> Bounds:
+    """Fieller's interval for a ratio of two means. It is NaN where that of `bottom` holds 0.
+
+    Args:
+        variances: Those of the two means, and their covariance.
+    """
+    of_top, of_bottom, shared = variances
+    t_squared = stats.t.ppf(0.975, np.where(n > 1, n - 1, np.nan)) ** 2
+    margin = bottom**2 - t_squared * of_bottom
+    margin = np.where(margin > 0, margin, np.nan)
+    centre = (top * bottom - t_squared * shared) / margin
+    half = np.sqrt(np.maximum(centre**2 - (top**2 - t_squared * of_top) / margin, 0))
+    return centre - half, centre + half
+
+
 def wilson(share: Any, n: Any) -> Bounds:
     """Wilson's interval for a share, which has a width even at 0 and 1."""
     centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)

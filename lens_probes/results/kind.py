@@ -60,30 +60,36 @@ class Kind:
 
     Attributes:
         groups: The columns by which the summary groups the rows. A combined result adds `model`.
+        optional_groups: Further such columns, which only some results of this kind have.
         metrics: What the summary may hold.
         summarise: Makes the summary from the result, the groups and the metrics. `summary.paired`
             and `summary.levels` suit most kinds.
         draw: Makes one figure. `charts.by_layer` and `charts.by_task` suit most kinds.
         views: Names the figures that a report shows, the default first. If it is not given, the
             report shows the first metric.
+        more_views: From the summary, further figures that `plot` can draw.
         aliases: Other names that `plot` accepts for a view.
         headline: Picks the rows to read first, from the result and its summary.
         headline_rows: How many of them a report shows.
         caption: A sentence on how to read the figures.
         findings: Says in words what the summary shows.
+        doubts: Warns of what the summary cannot give.
         needs_meta: The keys of `meta` that this kind reads. A stored result must have them.
         needs_tables: The same for `tables`.
     """
 
     groups: tuple[str, ...]
+    optional_groups: tuple[str, ...] = ()
     metrics: tuple[Metric, ...] = ()
     summarise: Summarise
     draw: Callable[[Plot], go.Figure]
     views: Callable[[Measured], list[str]] | None = None
+    more_views: Callable[[pd.DataFrame], list[str]] = lambda summary: []
     aliases: Mapping[str, str] = field(default_factory=dict)
     headline: Callable[[Measured, pd.DataFrame], pd.DataFrame] = lambda result, summary: summary
     headline_rows: int = 48
     caption: str = ""
     findings: Callable[[Measured, pd.DataFrame], list[str]] = lambda result, summary: []
+    doubts: Callable[[Measured, pd.DataFrame], list[str]] = lambda result, summary: []
     needs_meta: tuple[str, ...] = ()
     needs_tables: tuple[str, ...] = ()

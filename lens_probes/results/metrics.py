@@ -43,6 +43,11 @@ _BUILT_IN = (
     Metric("prob", "prob", "Answer probability (0–1)", floor=0),
     Metric("rank", "rank", "Answer rank (1 = top token)", floor=1),
     Metric("logit_diff", "logit_diff", "Logit difference (nats)"),
+    Metric("prob_diff", "prob_diff", "Probability difference (−1 to 1)"),
+    Metric("entropy", "entropy", "Entropy (nats)", floor=0),
+    Metric("kl_to_output", "kl_to_output", "KL from the model's output (nats)", floor=0),
+    Metric("weight", "weight", "Attention weight (0–1)", floor=0),
+    Metric("faithfulness", "faithfulness", "Faithfulness (0 = no head, 1 = all heads)"),
     Metric("delta_p", "delta_p", "ΔP of the answer (percentage points)"),
     Metric("kl", "kl", "KL from the clean model (nats)", floor=0),
     Metric("angle", "angle", "Angle to the clean states (degrees)", floor=0),
@@ -62,6 +67,7 @@ _BUILT_IN = (
     Metric("ablation_effect", "ablation_effect", "Logit difference lost by ablation (nats)"),
 )
 METRICS = {each.name: each for each in _BUILT_IN}
+HIGHER_IS_BETTER = ("prob", "prob_diff", "logit_diff")  # For any other metric, a rise is damage.
 
 
 def built_in(*names: str) -> tuple[Metric, ...]:

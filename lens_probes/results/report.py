@@ -18,7 +18,7 @@ from lens_probes.results.result import Result
 __all__ = ["headline", "write_report"]
 
 # These are too long to be worth reading in a page, or are shown in another way.
-_LONG_TABLES = ("samples", "tokens", "perplexity", "preview", "questions")
+_LONG_TABLES = ("samples", "tokens", "perplexity", "preview", "questions", "positions")
 _MOST_TOKENS_UNFOLDED = 400
 _MOST_INTERVENTIONS = 6  # A longer list is shown only among the settings.
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.arguments import at_least, one_of
 from lens_probes.head import Head
 from lens_probes.public import public
-from lens_probes.results import figures, kinds, pages, storage, tables
+from lens_probes.results import figures, kinds, pages, storage, sweeps, tables
 from lens_probes.results.clusters import ClusterBy
 from lens_probes.results.indexes import read_index
-from lens_probes.results.kinds import sweep
+from lens_probes.results.metrics import HIGHER_IS_BETTER
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +50,7 @@ class Result:
         """The grouping columns, then `metric, value, low, high, n`: a level with its 95 % interval.
 
         Where there is a clean run, `delta, delta_low, delta_high` give the paired difference.
+        Under patching, `share, share_low, share_high` give it as a share of the corruption's effect.
         Copies of a question count once in the intervals. If any examples belong together, the
         column `n_clusters` says how many separate sets the `n` examples form.
 
@@ -90,9 +92,32 @@ class Result:
             >>> sweep.ranked()["delta"].abs().is_monotonic_decreasing
             True
         """
-        if self.kind != "sweep":
+        if self.kind not in ("sweep", "layers"):
             raise ValueError(f"Only a sweep ranks heads, and this is a result of {self.kind}.")
-        return sweep.ranked(self, self.summary())
+        return sweeps.ranked(self, self.summary())
+
+    @public
+    def top(self, k: int, *, direction: Literal["damage", "improve"] = "damage") -> list[Head]:
+        """A sweep's k heads with the largest effect of one sign. Fewer, if no more have that sign.
+
+        In a sweep by position, a head counts with its largest effect.
+
+        Args:
+            direction: Damage is a lower `prob`, `prob_diff` or `logit_diff`, and a higher value of
+                any other metric. On a swapped task, the heads that restore the answer `"improve"`.
+
+        Examples:
+            >>> sweep = lp.sweep_heads(model, lp.load_task("capitals", limit=4))
+            >>> without_the_top_three = lp.scale_heads(sweep.top(3))
+        """
+        at_least(1, k=k)
+        one_of("direction", direction, ("damage", "improve"))
+        table = self.ranked()
+        higher_is_better = self.meta["metric"] in HIGHER_IS_BETTER and not self.meta.get(
+            "custom_metric"
+        )
+        sign = 1 if (direction == "improve") == higher_is_better else -1
+        return self._heads_in(table[sign * table["delta"] > 0])[:k]
 
     @property
     def heads(self) -> list[Head]:
@@ -104,15 +129,18 @@ class Result:
             12
             >>> without_the_top_three = lp.scale_heads(sweep.heads[:3])
         """
+        is_listed = self.kind in ("search", "faithfulness")
+        return self._heads_in(self.tables["heads"] if is_listed else self.ranked())
+
+    def _heads_in(self, table: pd.DataFrame) -> list[Head]:
+        if "head" not in table:
+            raise ValueError("A sweep over layers ranks no heads. Use ranked().")
         if "model" in self.rows and self.rows["model"].nunique() > 1:
             raise ValueError(
                 "This result combines several models. Take the heads of each before combining."
             )
-        table = self.tables["heads"] if self.kind == "search" else self.ranked()
-        return [
-            Head(int(layer), int(head))
-            for layer, head in zip(table["layer"], table["head"], strict=True)
-        ]
+        pairs = zip(table["layer"], table["head"], strict=True)
+        return list(dict.fromkeys(Head(int(layer), int(head)) for layer, head in pairs))
 
     def save(self, folder: str | Path) -> Path:
         """Write Parquet and JSON into a folder, which `load_result` reads.
@@ -199,106 +227,3 @@ def from_stored(folder: Path, header: Mapping[str, Any]) -> Result:
     return Result(
         header["kind"], rows, header["meta"], stored, header["findings"], header["warnings"]
     )
-
-
-@public
-def combine(results: Iterable[Result] | Mapping[str, Result] | Result, *more: Result) -> Result:
-    """Join results of one kind, adding a `model` column that plots make panels of.
-
-    Args:
-        results: A mapping from names to results, or a list of results, or the first result. Without
-            a name, each goes by its model's. Results of one model on different tasks share a
-            name, if the summary keeps tasks apart. Other repeats are numbered.
-        more: Further results.
-
-    Examples:
-        >>> first = lp.evaluate(model, lp.load_task("capitals", limit=4))
-        >>> second = lp.evaluate(model, lp.load_task("capitals", limit=8))
-        >>> both = lp.combine({"few": first, "more": second})
-        >>> both.summary()["model"].unique().tolist()
-        ['few', 'more']
-    """
-    named = _with_names(results, more)
-    kinds_and_metrics = {(result.kind, result.meta.get("metric")) for _, result in named}
-    if len(kinds_and_metrics) != 1:
-        given = sorted(map(str, kinds_and_metrics))
-        raise ValueError(f"combine needs results of one kind and metric, not {given}.")
-    ((kind, metric),) = kinds_and_metrics
-
-    labelled = []
-    taken: set[tuple[str, str]] = set()  # Pairs of a model's name and a task.
-    for name, result in named:
-        if "model" not in result.rows:
-            result = _labelled(result, _free_name(name, result, taken))
-        pairs = set(zip(result.rows["model"], result.rows["task"], strict=True))
-        if pairs & taken:
-            raise ValueError(
-                f"Two of the results hold the same model and task: {min(pairs & taken)}."
-            )
-        taken |= pairs
-        labelled.append(result)
-
-    meta: dict[str, Any] = {"runs": [run for result in labelled for run in pages.runs(result)]}
-    if metric is not None:
-        meta["metric"] = metric
-    if any(result.meta.get("custom_metric") for result in labelled):
-        meta["custom_metric"] = True
-    return Result(
-        kind,
-        pd.concat([result.rows for result in labelled], ignore_index=True),
-        meta,
-        _joined_tables(labelled),
-        [finding for result in labelled for finding in result.findings],
-        [warning for result in labelled for warning in result.warnings],
-    )
-
-
-def _with_names(
-    results: Iterable[Result] | Mapping[str, Result] | Result, more: Iterable[Result]
-) -> list[tuple[str | None, Result]]:
-    """Each result that `combine` was given, with the name that it was given, if any."""
-    named: list[tuple[str | None, Result]]
-    if isinstance(results, Mapping):
-        named = list(results.items())
-    elif isinstance(results, Iterable):
-        named = [(None, result) for result in results]
-    else:
-        named = [(None, results)]
-    named += [(None, result) for result in more]
-    return [(name, getattr(result, "result", result)) for name, result in named]  # Probes hold one.
-
-
-def _free_name(given: str | None, result: Result, taken: set[tuple[str, str]]) -> str:
-    """The given name or the model's, with a number if the summary would otherwise pool two runs."""
-    keeps_tasks_apart = "task" in kinds.named(result.kind).groups
-    tasks = set(result.rows["task"])
-    in_use = {name for name, task in taken if task in tasks or not keeps_tasks_apart}
-    name = wanted = given or str(result.meta.get("model", {}).get("name", "model"))
-    count = 1
-    while name in in_use:
-        count += 1
-        name = f"{wanted} ({count})"
-    return name
-
-
-def _labelled(result: Result, name: str) -> Result:
-    """A copy with the model's name in front of each table, finding and warning."""
-
-    def with_model(table: pd.DataFrame) -> pd.DataFrame:
-        return table.assign(model=name)[["model", *table]]
-
-    return replace(
-        result,
-        rows=with_model(result.rows),
-        tables={key: with_model(table) for key, table in result.tables.items()},
-        findings=[f"{name}: {finding}" for finding in result.findings],
-        warnings=[f"{name}: {warning}" for warning in result.warnings],
-    )
-
-
-def _joined_tables(results: list[Result]) -> dict[str, pd.DataFrame]:
-    by_name: dict[str, list[pd.DataFrame]] = {}
-    for result in results:
-        for name, table in result.tables.items():
-            by_name.setdefault(name, []).append(table)
-    return {name: pd.concat(same, ignore_index=True) for name, same in by_name.items()}

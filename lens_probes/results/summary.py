@@ -20,10 +20,12 @@ from lens_probes.results.intervals import (
 )
 from lens_probes.results.kind import Measured
 from lens_probes.results.metrics import METRICS, Metric, swept_metric
+from lens_probes.results.ratios import between
 from lens_probes.results.sizes import Sizes, sample_sizes
 
 LEVEL = ["metric", "value", "low", "high", "n"]
 DELTA = ["delta", "delta_low", "delta_high"]
+SHARE = ["share", "share_low", "share_high"]
 SMALLEST_GROUP = 5  # Nothing is concluded from, or drawn of, a pathway group with fewer samples.
 DETECTORS = {
     "probe": "p_probe",
@@ -58,6 +60,8 @@ def effects(result: Measured, groups: list[str], metrics: Sequence[Metric]) -> p
     rows = result.rows
     swept = swept_metric(result.meta)._replace(column="value")
     table = means(rows, groups, swept, rows["clean"])
+    if "corrupted" in rows:
+        table[SHARE] = between(rows, groups, "clean", "corrupted").to_numpy()
     if "n_prompts" in rows:
         # The angle belongs to a whole set of prompts. Its rows bring their own bootstrap interval.
         grouped = rows.groupby(groups, sort=False, dropna=False)
@@ -114,6 +118,7 @@ def against_clean(
     keys = list(rows.filter(["model", "task", "example", "layer"]))
     if "layer" in rows and "site" in rows:
         keys.append("site")
+    keys += [column for column in ("head", "key") if column in groups]
     clean = rows[keys].merge(
         rows[rows["condition"] == "clean"], on=keys, how="left", validate="m:1"
     )
@@ -150,6 +155,16 @@ def average_if_any(table: pd.DataFrame) -> pd.DataFrame:
     """The rows for the average of the tasks, or all rows if there is no average."""
     is_average = table["task"] == "average"
     return table[is_average] if is_average.any() else table
+
+
+def share_doubts(result: Measured, summary: pd.DataFrame) -> list[str]:
+    """It can serve as a kind's `doubts`."""
+    if "share" not in summary or summary["share"].notna().all():
+        return []
+    return [
+        f"The corrupted prompts do not clearly change {result.meta['metric']}, so a share of that "
+        "change has no meaning and is left out. Use more pairs, or ones that differ more."
+    ]
 
 
 def perplexities(rows: pd.DataFrame, groups: Sequence[str]) -> pd.DataFrame:

@@ -12,12 +12,13 @@ from lens_probes.data.example import Task
 from lens_probes.data.tasks import as_task, as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
-from lens_probes.head import Heads, as_heads
+from lens_probes.head import Heads, as_selectors
 from lens_probes.interventions.pruning.methods import Method, as_methods
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models.network import Model
 from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
+from lens_probes.readouts.metrics import Metric
 from lens_probes.readouts.record import record
 from lens_probes.results import kinds
 from lens_probes.results.result import Result
@@ -30,7 +31,7 @@ from lens_probes.studies.comparison_lines import (
     points_to_score,
     random_lines,
 )
-from lens_probes.studies.heads.effects import Effects, Metric
+from lens_probes.studies.heads.effects import Effects
 from lens_probes.studies.heads.search import check_group_size, greedy, random_groups
 
 STANDARD_TASKS = ("boolq", "rte", "winogrande", "arc_challenge", "openbookqa")
@@ -112,8 +113,10 @@ def compare(
     calibrated.check(methods)
 
     # The heads and the searches are checked before pruning, which takes long.
-    given = {name: list(as_heads(series))[:max_heads] for name, series in (heads or {}).items()}
-    scorer.net.check_heads(head for series in given.values() for head in series)
+    given = {
+        name: list(scorer.net.select(as_selectors(series)[:max_heads])[:max_heads])
+        for name, series in (heads or {}).items()
+    }
     searched = {name: as_task(source) for name, source in (prompts or {}).items()}
     references = _references(mean, reference, [*given, *searched, "random"], searched, scored)
     ways = {name: four_ways(factor, task) for name, task in references.items()}

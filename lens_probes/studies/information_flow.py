@@ -10,8 +10,8 @@ import pandas as pd
 from torch import Tensor
 
 from lens_probes.arguments import at_least
+from lens_probes.data.items import Item
 from lens_probes.data.tasks import as_tasks
-from lens_probes.data.tokens import Item
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan

@@ -14,8 +14,8 @@ from scipy import stats
 from torch import Tensor
 
 from lens_probes.arguments import at_least
+from lens_probes.data.items import Item
 from lens_probes.data.tasks import as_tasks
-from lens_probes.data.tokens import Item
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
@@ -27,9 +27,10 @@ from lens_probes.models import weights
 from lens_probes.models.matrices import ATTENTION_ROLES
 from lens_probes.models.network import Model, Network
 from lens_probes.readouts.lens import read_lens
+from lens_probes.readouts.metrics import Metric
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
-from lens_probes.studies.heads.effects import Ablation, Effects, Metric
+from lens_probes.studies.heads.effects import Ablation, Effects
 from lens_probes.studies.heads.sweep import sweep_rows
 
 _TOP = 10
@@ -70,7 +71,7 @@ def inspect_pruning(
     conditions |= {name: (each,) for name, each in prunings.items()}
     effects = Effects(runner, tasks, metric, ablate)
 
-    lens = read_lens(runner, tasks, conditions, kl=True)
+    lens = read_lens(runner, tasks, conditions, stages_at("post", range(net.n_layers)), kl=True)
     prompts = runner.encoder.prompts(tasks)
     squares = compute(runner, _output_changes, prompts, list(conditions.values()))
     dense_size = squares["size"][0].sum(0).clip(min=1e-30)

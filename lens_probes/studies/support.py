@@ -15,9 +15,11 @@ from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.heads import layer_mean_heads, scale_heads
 from lens_probes.interventions.knockout import knockout
+from lens_probes.interventions.layers import ablate_layers
 from lens_probes.interventions.pruning.prune import prune
 from lens_probes.models.network import Model
 from lens_probes.models.vocabulary import sample_text
+from lens_probes.readouts.attention import attention
 from lens_probes.readouts.generation import generate
 from lens_probes.readouts.lens import logit_lens
 from lens_probes.readouts.likelihood import evaluate
@@ -72,6 +74,10 @@ def _features(runner: Runner) -> dict[str, Callable[[], Any]]:
         "head edits at z": lambda: run_under(scale_heads(heads)),
         "scaling at q": lambda: run_under(scale_heads(heads, site="q")),
         "means at q": lambda: run_under(layer_mean_heads(heads, site="q")),
+        "layer edits": lambda: run_under(
+            [ablate_layers(layers, site=site, positions=0) for site in ("attn", "resid")]
+        ),
+        "attention weights": lambda: attention(model, _EXAMPLES, heads, bos=bos),
         "knockout before the softmax": lambda: run_under(knockout([-2], layers=layers)),
         "knockout after the softmax": lambda: run_under(
             knockout([-2], layers=layers, when="after_softmax")

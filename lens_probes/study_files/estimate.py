@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.runner import Runner
 from lens_probes.models import weights
 from lens_probes.models.loading import load_model

@@ -9,20 +9,26 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from lens_probes.data.tasks import as_tasks
+from lens_probes.head import all_but
 from lens_probes.interventions import heads
 from lens_probes.interventions.export import load_weights
 from lens_probes.interventions.knockout import knockout
+from lens_probes.interventions.layers import ablate_layers
 from lens_probes.interventions.pruning.prune import prune
+from lens_probes.readouts.attention import attention
 from lens_probes.readouts.generation import generate
 from lens_probes.readouts.lens import logit_lens
 from lens_probes.readouts.likelihood import evaluate, perplexity
 from lens_probes.readouts.probes.fitting import fit_probes
 from lens_probes.studies.comparison import compare
 from lens_probes.studies.heads.attribution import attribute_logits
+from lens_probes.studies.heads.faithfulness import faithfulness
 from lens_probes.studies.heads.search import search_heads
 from lens_probes.studies.heads.sweep import sweep_heads
 from lens_probes.studies.information_flow import sweep_knockout
 from lens_probes.studies.inspection import inspect_pruning
+from lens_probes.studies.measuring import measure, sweep_layers
 from lens_probes.studies.pathway.study import pathways
 from lens_probes.studies.sparsity import sweep_sparsity
 
@@ -34,9 +40,13 @@ def _by_name(*functions: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
 
 
 ABLATIONS = _by_name(
-    heads.scale_heads, heads.mean_heads, heads.layer_mean_heads, heads.resample_heads
+    heads.scale_heads,
+    heads.mean_heads,
+    heads.layer_mean_heads,
+    heads.resample_heads,
+    heads.patch_heads,
 )
-INTERVENTIONS = ABLATIONS | _by_name(knockout, prune, load_weights)
+INTERVENTIONS = ABLATIONS | _by_name(ablate_layers, knockout, prune, load_weights)
 ANALYSES = _by_name(
     logit_lens,
     evaluate,
@@ -45,6 +55,10 @@ ANALYSES = _by_name(
     fit_probes,
     sweep_heads,
     search_heads,
+    sweep_layers,
+    measure,
+    faithfulness,
+    attention,
     compare,
     sweep_sparsity,
     inspect_pruning,
@@ -58,6 +72,8 @@ FUNCTIONS = INTERVENTIONS | ANALYSES
 TASK_KEYS = ("examples", "questions", "tasks", "reference", "held_out", "prompts")
 PATH_KEYS = ("calibration", "text", "folder")
 INTERVENTION_KEYS = ("interventions", "pruned", "pruning")
+# The analyses that rank heads. A later analysis can take its heads from one of them.
+RANKINGS = ("sweep_heads", "search_heads")
 
 
 def parameters(entry: Entry) -> Mapping[str, inspect.Parameter]:
@@ -70,12 +86,21 @@ def with_defaults(entry: Entry) -> Entry:
     return defaults | entry
 
 
+def heads_of(value: Any) -> Any:
+    """In a file, `all_but(heads)` is written `{ all_but = heads }`."""
+    return all_but(value["all_but"]) if isinstance(value, dict) else value
+
+
 def call(entry: Entry, model: Any, options: Mapping[str, Any]) -> Any:
     """Call the entry's function. It gets the model and the run options only if it takes them.
 
     A run option in the entry itself comes before the one in `options`.
     """
-    arguments = {key: value for key, value in entry.items() if key != "kind"}
+    arguments = {key: value for key, value in entry.items() if key not in ("kind", "drop_unequal")}
+    if entry.get("drop_unequal"):
+        chat_options = entry.get("chat_options", options.get("chat_options"))
+        tasks = as_tasks(entry["examples"])
+        arguments["examples"] = [task.aligned(model, chat_options=chat_options) for task in tasks]
     if "model" in parameters(entry):
         arguments["model"] = model
     if "options" in parameters(entry):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
@@ -20,6 +21,7 @@ from lens_probes.study_files.functions import (
     ANALYSES,
     INTERVENTION_KEYS,
     INTERVENTIONS,
+    RANKINGS,
     Entry,
 )
 from lens_probes.study_files.parsing import parse, read_text
@@ -40,7 +42,9 @@ _LIMITS = {
     "samples": arguments.MAX_CALIBRATION_SAMPLES,
 }
 # Arguments that are objects in Python, with the types that stand for them in a file.
-_TYPES_IN_A_FILE = {"ablate": Entry} | dict.fromkeys(INTERVENTION_KEYS, list[str])
+_TYPES_IN_A_FILE = {"ablate": Entry, "ranking": str | list[str]} | dict.fromkeys(
+    INTERVENTION_KEYS, list[str]
+)
 
 
 def read_study(path: Path) -> Entry:
@@ -54,11 +58,14 @@ def read_study(path: Path) -> Entry:
         ]
         _check_models(study["models"])
         for name, task in study["tasks"].items():
-            _check_arguments(f"tasks.{name}", task, load_task, skip=["name"])
+            _check_arguments(
+                f"tasks.{name}", task, load_task, skip=["name"], extra={"swapped": bool}
+            )
         for name, intervention in study["interventions"].items():
             _check_call(f"interventions.{name}", intervention, INTERVENTIONS)
         for name, analysis in study["analyses"].items():
             _check_analysis(f"analyses.{name}", analysis, list(study["interventions"]))
+            _check_ranking(name, study["analyses"])
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     return study
@@ -101,6 +108,14 @@ def _check_analysis(where: str, analysis: Entry, interventions: list[str]) -> No
         _check_known(f"{where}.{key}: ", names, allowed)
 
 
+def _check_ranking(name: str, analyses: Mapping[str, Entry]) -> None:
+    """A `ranking` that is text names an earlier sweep or search."""
+    if isinstance(ranking := analyses[name].get("ranking"), str):
+        earlier = takewhile(lambda other: other != name, analyses)
+        rankings = [other for other in earlier if analyses[other]["kind"] in RANKINGS]
+        _check_known(f"analyses.{name}.ranking: the earlier sweep or search ", [ranking], rankings)
+
+
 def _check_call(
     where: str,
     entry: Entry,
@@ -115,6 +130,8 @@ def _check_call(
     extra: dict[str, Any] = {"kind": str}
     if "options" in inspect.signature(function).parameters:
         extra |= _RUN_OPTIONS
+    if "examples" in inspect.signature(function).parameters:
+        extra["drop_unequal"] = bool
     _check_arguments(where, entry, function, skip=["model", *skip], extra=extra)
     for key, limit in _LIMITS.items():
         arguments.at_most(limit, **{f"{where}.{key}": entry.get(key)})
@@ -139,6 +156,9 @@ def _check_arguments(
             raise ValueError(f"{where}.{name} is missing.")
     types = get_type_hints(function) | dict(extra) | _TYPES_IN_A_FILE
     for name, value in entry.items():
+        if name == "heads" and isinstance(value, dict) and entry["kind"] != "compare":
+            _check_known(f"{where}.heads.", value or ["{}"], ["all_but"])
+            value = value["all_but"]
         _check_type(f"{where}.{name}", value, types[name])
     if entry.get("chat_options"):
         try:

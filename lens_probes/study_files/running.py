@@ -12,11 +12,12 @@ import torch
 
 from lens_probes.models.loading import load_model
 from lens_probes.public import public
-from lens_probes.readouts.probes.fitting import Probes
+from lens_probes.readouts.probes.fitted import Probes
+from lens_probes.results.combining import combine
 from lens_probes.results.report import write_report
-from lens_probes.results.result import Result, combine
+from lens_probes.results.result import Result
 from lens_probes.study_files.folders import folder_names, require_usable
-from lens_probes.study_files.functions import INTERVENTION_KEYS, Entry, call
+from lens_probes.study_files.functions import INTERVENTION_KEYS, RANKINGS, Entry, call
 from lens_probes.study_files.study import Study
 
 
@@ -82,6 +83,7 @@ def _run_analyses(
     """Load one model, and yield each analysis's name and outcome as it ends."""
     model = load_model(**loading)
     built: dict[str, Any] = {}  # Each intervention is made once, since pruning takes long.
+    rankings: dict[str, Result] = {}
 
     def intervention(name: str) -> Any:
         if name not in built:
@@ -95,7 +97,12 @@ def _run_analyses(
             # `pruning` may list methods instead, which are passed on as they are.
             if key in analysis and set(analysis[key]) <= set(study.interventions)
         }
-        yield name, call(analysis | interventions, model, options)
+        if isinstance(analysis.get("ranking"), str):
+            analysis = analysis | {"ranking": rankings[analysis["ranking"]]}
+        outcome = call(analysis | interventions, model, options)
+        if analysis["kind"] in RANKINGS:
+            rankings[name] = outcome
+        yield name, outcome
 
 
 class _Output:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lens_probes.head import as_heads
-from lens_probes.study_files.functions import Entry, with_defaults
+from lens_probes.head import as_selectors, select
+from lens_probes.study_files.functions import Entry, heads_of, with_defaults
 
 # Hugging Face's `layer_types` that have no softmax attention, and so no heads. A type that is not
 # listed passes here. The loaded model checks every edit again.
@@ -56,13 +56,9 @@ class Shape:
                 )
 
     def check_heads(self, heads: Any) -> None:
-        for layer, head in as_heads(heads):
-            if layer >= self.n_layers or head >= self.n_heads:
-                raise ValueError(
-                    f"Head({layer}, {head}) does not exist: this model has layers "
-                    f"0-{self.n_layers - 1} and heads 0-{self.n_heads - 1}."
-                )
-            self.check_attention([layer])
+        with_heads = [i for i in range(self.n_layers) if i not in self.without_attention]
+        selected = select(heads, self.n_layers, self.n_heads, with_heads)
+        self.check_attention(head.layer for head in selected)
 
     def check_group_size(self, size: int) -> None:
         total = (self.n_layers - len(self.without_attention)) * self.n_heads
@@ -84,18 +80,20 @@ def check_entry(where: str, entry: Entry, shape: Shape) -> None:
         for name, series in entry.get("heads", {}).items():
             check(
                 f"heads.{name}",
-                lambda heads: shape.check_heads(as_heads(heads)[:max_heads]),
+                lambda heads: shape.check_heads(as_selectors(heads)[:max_heads]),
                 series,
             )
         if entry.get("prompts"):
             check("max_heads", shape.check_group_size, max_heads)
     elif "heads" in entry:
-        check("heads", shape.check_heads, entry["heads"])
+        check("heads", lambda heads: shape.check_heads(heads_of(heads)), entry["heads"])
+    if isinstance(entry.get("ranking"), list):
+        check("ranking", shape.check_heads, entry["ranking"])
     if "k" in entry:
         check("k", shape.check_group_size, entry["k"])
     if "layers" in entry:
         layers = entry["layers"] if isinstance(entry["layers"], list) else [entry["layers"]]
-        needs_heads = entry["kind"] == "knockout"
+        needs_heads = entry["kind"] == "knockout" or entry.get("site") == "attn"
         check("layers", shape.check_attention if needs_heads else shape.check_layers, layers)
     if isinstance(entry.get("sparsity"), dict):
         # A key can begin with a layer, as "3" and "3.q_proj" do.

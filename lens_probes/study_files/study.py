@@ -21,6 +21,7 @@ from lens_probes.study_files.functions import (
     PATH_KEYS,
     TASK_KEYS,
     Entry,
+    heads_of,
     with_defaults,
 )
 from lens_probes.study_files.parsing import locate, read_text
@@ -77,6 +78,8 @@ class Study:
                 prepared[key] = self._find_tasks(value)
             elif key in PATH_KEYS and isinstance(value, str):
                 prepared[key] = self._path_or_name(value)
+            elif key == "heads" and entry["kind"] != "compare":
+                prepared[key] = heads_of(value)
             elif key == "ablate":
                 arguments = self._prepare(value)
                 prepared[key] = partial(ABLATIONS[arguments.pop("kind")], **arguments)
@@ -105,7 +108,9 @@ class Study:
             source = [tuple(item) if isinstance(item, list) else item for item in source]
         limits = [limit for limit in (entry.get("limit"), self.limit) if limit is not None]
         arguments: Entry = entry | {"source": source, "limit": min(limits, default=None)}
-        return load_task(**arguments, name=name)
+        is_swapped = arguments.pop("swapped", False)
+        task = load_task(**arguments, name=name)
+        return task.swapped() if is_swapped else task
 
     def _path_or_name(self, name: str) -> str:
         """The path, if there is such a file or folder. Otherwise it names a text or a hub's model."""

@@ -11,8 +11,10 @@ from lens_probes.data.example import Task
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.grouping import group
 from lens_probes.engine.runner import Runner
+from lens_probes.interventions.positions import Where
 from lens_probes.models import weights
 from lens_probes.readouts.likelihood import text_windows
+from lens_probes.studies.positions import swept_positions
 from lens_probes.study_files.functions import Entry
 
 # What pruning costs, in passes over the calibration text.
@@ -94,6 +96,18 @@ class Work:
     def sweep(self) -> float:
         return self.passes_per_sweep * self.one_pass
 
+    @property
+    def positions(self) -> float:
+        """What a sweep by position costs, in sweeps. An edit spares the tokens before it."""
+        if self.settings["positions"] is None:
+            return 1.0
+        encoder = self.runner.encoder
+        prompts = encoder.prompts([task[:8] for task in self.tasks])
+        swept = swept_positions(self.settings["positions"], encoder, prompts).positions
+        first = prompts[0]
+        starts = [Where.of(position).codes(first).index(1) for position in swept]
+        return sum((first.n_prompt + 1 - start) / first.n_prompt for start in starts)
+
     def repeated(self, methods: Iterable[str]) -> list[str]:
         """Each calibrated method once for every calibration draw, and any other name once."""
         draws = self.settings["calibration_draws"]
@@ -125,6 +139,11 @@ def _search_heads(work: Work) -> float:
     return float(work.settings["k"] * one_round)
 
 
+def _faithfulness(work: Work) -> float:
+    n_sizes = len(work.settings["sizes"] or range(12))
+    return float(2 + n_sizes * (1 + work.settings["random_draws"])) * work.one_pass
+
+
 def _sweep_sparsity(work: Work) -> float:
     methods = work.repeated(work.settings["methods"])
     one_level = work.pruning(methods) + len(methods) * (work.one_pass + work.text)
@@ -149,7 +168,13 @@ _COSTS: dict[str, Callable[[Work], float]] = {
     "perplexity": lambda work: work.n_conditions * work.text,
     "generate": lambda work: work.n_conditions * (work.one_pass + work.answers),
     "fit_probes": lambda work: 4 * work.one_pass + work.answers,
-    "sweep_heads": lambda work: work.sweep,
+    "sweep_heads": lambda work: work.sweep * work.positions,
+    "sweep_layers": lambda work: (
+        (2 + work.runner.net.n_layers * work.positions / 2) * work.one_pass
+    ),
+    "measure": lambda work: work.n_conditions * work.one_pass,
+    "attention": lambda work: work.n_conditions * work.one_pass,
+    "faithfulness": _faithfulness,
     "inspect_pruning": lambda work: work.n_conditions * (work.sweep + 2 * work.lens),
     "attribute_logits": lambda work: work.sweep + work.runner.net.n_layers * work.one_pass,
     "search_heads": _search_heads,

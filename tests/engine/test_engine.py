@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lens_probes as lp
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.runner import Runner
 from tests import oracle, tiny
@@ -22,11 +22,26 @@ heads = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3)), min_size=1, ma
 where = st.fixed_dictionaries(
     {
         "site": st.sampled_from("zq"),
-        "positions": st.sampled_from([None, "last", [0, -2], "word", 1]),
+        "positions": st.sampled_from([None, "last", [0, -2], "word", 1, 2, -2]),
     }
+)
+layer_edits = st.builds(
+    lambda layers, site, to, at: lp.ablate_layers(
+        layers,
+        site=site,
+        to=to,
+        positions=at["positions"],
+        reference=REFERENCE if to == "mean" else None,
+    ),
+    st.lists(st.integers(0, 2), min_size=1, max_size=2),
+    st.sampled_from(["mlp", "attn", "resid"]),
+    st.sampled_from(["zero", "mean", "corrupted"]),
+    where,
 )
 REFERENCE = ["John is of Peru", "The capital of Peru is zq The capital"]
 edits = st.one_of(
+    layer_edits,
+    st.builds(lambda h, w: lp.patch_heads(h, **w), heads, where),
     st.builds(lambda h, f, w: lp.scale_heads(h, f, **w), heads, st.sampled_from([0.0, 2.0]), where),
     st.builds(lambda h, w: lp.layer_mean_heads(h, **w), heads, where),
     st.builds(lambda h, w: lp.mean_heads(h, reference=REFERENCE, **w), heads, where),
@@ -51,13 +66,14 @@ def as_examples(texts):
             ["Lima Lima"],
             ["Lima Lima", "Lima is", "Rome"],
             {"word": (t.index(" ") + 1, t.index(" ") + 2)},
+            corrupted=t.replace(" of", [" is", " to"][row % 2]).replace(" John", " Mary"),
         )
-        for t in texts
+        for row, t in enumerate(texts)
     ]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     st.sampled_from(["gpt2", "mistral", "bloom", "gpt_neox", "qwen3", "opt"]),
     prompts,
@@ -124,6 +140,47 @@ def test_an_edit_in_the_last_layer_does_not_run_the_first_again(model, examples)
         with model.blocks[0].register_forward_pre_hook(lambda *args, calls=calls: calls.append(1)):
             lp.sweep_heads(model, examples, heads=[head])
         assert len(calls) == expected
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@settings(max_examples=25)
+@given(st.sampled_from(["gpt2", "mistral", "opt"]), prompts, where, st.sampled_from([9, 40, 1000]))
+def test_plans_side_by_side_from_a_later_token_equal_plain_runs(
+    load, backend, architecture, texts, at, budget
+):
+    model, examples = load(architecture, backend), as_examples(texts)
+    edits = {
+        f"{edit.__name__} {layer}.{head}": edit((layer, head), **at)
+        for edit, layer, head in itertools.product(
+            (lp.scale_heads, lp.patch_heads), range(3), range(2)
+        )
+    }
+    fast, plain = (
+        lp.measure(model, examples, edits, metric="entropy", fast=fast, batch_tokens=budget).rows
+        for fast in (True, False)
+    )
+    np.testing.assert_allclose(fast["value"], plain["value"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("edit", "n_tokens"),
+    [
+        (lp.scale_heads("0.0"), 5),
+        (lp.scale_heads("0.0", positions=-2), 2),
+        (lp.knockout(1, layers=[0]), 3),
+        (lp.knockout(1, queries="last"), 1),
+        (lp.patch_heads("0.0"), 2),
+        (lp.ablate_layers(0, positions="last"), 1),
+    ],
+    ids=repr,
+)
+def test_a_condition_starts_at_its_first_edited_token(model, edit, n_tokens):
+    pair = lp.Example("The capital of Peru is", ["Lima"], corrupted="The capital of Spain is")
+    lp.logit_lens(model, [pair], {"edit": edit})
+    sizes = []
+    with model.blocks[1].register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1])):
+        lp.logit_lens(model, lp.load_task([pair], space=True), {"edit": edit}, bos=False)
+    assert sizes[-2:] == [5, n_tokens]
 
 
 def snapshot(model, tokens):

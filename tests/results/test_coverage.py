@@ -15,7 +15,7 @@ import lens_probes as lp
 from lens_probes.results.intervals import Z, auroc, average_share, paired_shares, student, wilson
 from lens_probes.results.metrics import METRICS
 from lens_probes.results.summary import means, perplexities
-from lens_probes.studies.heads import angles
+from lens_probes.studies import angles
 
 ROOT = Path(__file__).parents[2]
 DRAWS = 20_000

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import lens_probes as lp
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.runner import Runner
 from lens_probes.readouts import answers
 from lens_probes.readouts.probes.classifiers import CrossValidated

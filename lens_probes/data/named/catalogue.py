@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lens_probes.data.example import Example
 from lens_probes.data.files.reading import read_table
 from lens_probes.data.named.capitals import capital_questions, capitals
+from lens_probes.data.named.greater_than import greater_than
 from lens_probes.data.named.hub import FOLDER_VARIABLE, download, local_file
 from lens_probes.data.named.induction import induction
 from lens_probes.data.named.ioi import ioi, ioi_abc
@@ -38,6 +39,7 @@ BUILT_IN = {
     "ioi": ioi,
     "ioi_abc": ioi_abc,
     "induction": induction,
+    "greater_than": greater_than,
     "capitals": capitals,
     "capital_questions": capital_questions,
 }

@@ -7,6 +7,7 @@ token by token.
 from __future__ import annotations
 
 import random
+from dataclasses import replace
 
 from lens_probes.data.example import Example
 
@@ -41,8 +42,14 @@ THINGS = "bag ball basket book bottle box camera coin drink hat key letter ring 
 
 
 def ioi() -> list[Example]:
-    """Two names, one of them repeated as the giver; the other is the answer."""
-    return [_example(row, repeat=True) for row in range(SIZE)]
+    """Two names, one of them repeated as the giver; the other is the answer.
+
+    Each row's corrupted prompt is that row of `ioi_abc`.
+    """
+    return [
+        replace(_example(row, repeat=True), corrupted=_example(row, repeat=False).prompt)
+        for row in range(SIZE)
+    ]
 
 
 def ioi_abc() -> list[Example]:

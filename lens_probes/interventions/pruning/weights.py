@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -104,7 +103,7 @@ class Weights(Intervention):
 
 def export(net: Network, plan: Plan, matrices: Mapping[Slot, Tensor], folder: Path) -> Path:
     """Write a checkpoint with these matrices, after checking that it does what the plan does."""
-    no_frame = Frame([], torch.empty(0, 0))  # The edits apply at all positions.
+    no_frame = Frame.empty()  # The edits apply at all positions.
     expected = checkpoints.sample_log_probs(
         net, plan.weights, lambda: edited(net, plan, lambda: no_frame)
     )

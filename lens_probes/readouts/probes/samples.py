@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.special import expit
-from torch import Tensor
 
 from lens_probes.data.example import Example, Task, derived
-from lens_probes.data.tokens import Item
-from lens_probes.engine.passes import Pass, stages_at
-from lens_probes.engine.plan import Plan
-from lens_probes.engine.runner import Arrays, Condition, Runner
-from lens_probes.interventions.positions import Where
+from lens_probes.data.items import Item
+from lens_probes.engine.runner import Runner
 from lens_probes.jobs.pieces import compute
+from lens_probes.readouts.activations import with_gold_answers
 from lens_probes.readouts.answers import normalise
 from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.generation import Judge, line_end, replies
 from lens_probes.readouts.likelihood import likelihoods
-from lens_probes.readouts.probes.classifiers import Features, Labels
+from lens_probes.readouts.probes.classifiers import Labels
 from lens_probes.results.clusters import question_id
 
-SITES = {"resid": "post", "attn": "attn", "mlp": "mlp"}
 BALANCING = "balancing"  # The reason that the table "dropped" gives.
 _P_TRUE = "Question: {}\nProposed answer: {}\nIs the proposed answer (A) True or (B) False?"
 
@@ -186,11 +181,7 @@ def one_sided_doubts(labels: Labels) -> list[str]:
 
 def given(runner: Runner, task: Task, posed: Task, labels: Sequence[bool] | None) -> Samples:
     """Feed each prompt and its gold answer, if it has one."""
-    items = runner.encoder.prompts([posed])
-    for index, (item, example) in enumerate(zip(items, posed, strict=True)):
-        if example.answers:
-            (scored,) = runner.encoder.answers(example, example.answers[:1], item.label)
-            items[index] = scored.extended(scored.targets[-1:])
+    items = with_gold_answers(runner, posed)
     note_fed(runner, items)
     table = pd.DataFrame(
         {"task": task.name, "example": range(len(task))}
@@ -218,29 +209,3 @@ def p_true(runner: Runner, samples: Samples) -> np.ndarray:
         items += [option.truncated(runner.net.n_ctx) for option in options]
     log_prob = compute(runner, likelihoods, items, [()])["log_prob"][0]
     return expit(log_prob[::2] - log_prob[1::2])
-
-
-def features(
-    runner: Runner,
-    items: Sequence[Item],
-    site: str,
-    position: str | int = "answer",
-    condition: Condition = (),
-) -> Features:
-    """Every layer's activation at the last token of a position. With no answer, that is the prompt's."""
-    if position != "answer":
-        where = Where.of(position)
-        items = [replace(item, reads=(where.among_fed(item)[-1],)) for item in items]
-    return compute(runner, _activations, items, [condition], site=SITES[site])["features"][0]
-
-
-def _activations(
-    runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, site: str
-) -> Arrays:
-    stages = stages_at(site, range(runner.net.n_layers))
-
-    def read(this_pass: Pass) -> dict[str, Tensor]:
-        layers = [this_pass.states[stage].float().cpu() for stage in stages]
-        return {"features": this_pass.per_read(torch.stack(layers, 1))}
-
-    return runner.measure(items, plans, read, stages)

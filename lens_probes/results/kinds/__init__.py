@@ -9,7 +9,7 @@ import pandas as pd
 
 from lens_probes.results.clusters import ClusterBy, clustered
 from lens_probes.results.kind import Kind, Measured
-from lens_probes.results.summary import DELTA, LEVEL
+from lens_probes.results.summary import DELTA, LEVEL, SHARE
 
 
 def names() -> list[str]:
@@ -28,14 +28,15 @@ def named(name: str) -> Kind:
 
 def summarise(result: Measured, cluster: ClusterBy = None) -> pd.DataFrame:
     kind = named(result.kind)
-    groups = ["model", *kind.groups] if "model" in result.rows else list(kind.groups)
+    present = result.rows.columns.intersection
+    groups = [*present(["model"]), *kind.groups, *present(kind.optional_groups)]
     try:
         table = kind.summarise(clustered(result, cluster), groups, kind.metrics)
     except KeyError as error:
         raise ValueError(
             f"These are not the rows of a result of {result.kind}: a column is missing ({error})."
         ) from error
-    columns = [*groups, "detector", *LEVEL, *DELTA]
+    columns = [*groups, "detector", *LEVEL, *DELTA, *SHARE]
     if "n_clusters" in table and (table["n_clusters"] < table["n"]).any():
         columns.append("n_clusters")
     return table.filter(columns)
@@ -49,3 +50,7 @@ def headline(result: Measured) -> pd.DataFrame:
 def findings(result: Measured) -> list[str]:
     """What the summary of one model's result shows, in words."""
     return named(result.kind).findings(clustered(result), summarise(result))
+
+
+def doubts(result: Measured) -> list[str]:
+    return named(result.kind).doubts(result, summarise(result))

@@ -2,37 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from lens_probes.results.charts import by_layer
 from lens_probes.results.kind import Kind, Measured
-from lens_probes.results.metrics import built_in
-from lens_probes.results.summary import (
-    paired,
-)
+from lens_probes.results.metrics import Metric, built_in, swept_metric
+from lens_probes.results.summary import paired
+
+
+def _summarise(result: Measured, groups: list[str], metrics: Sequence[Metric]) -> pd.DataFrame:
+    if result.meta.get("custom_metric") and "value" in result.rows:
+        custom = swept_metric(result.meta)._replace(column="value")
+        metrics = [*(each for each in metrics if each.name != custom.name), custom]
+    return paired(result, groups, metrics)
 
 
 def _views(result: Measured) -> list[str]:
-    views = ["accuracy", "prob"]
-    if result.rows["logit_diff"].notna().any():
+    rows = result.rows
+    views = [result.meta["metric"]] if "value" in rows else []
+    has_answers = "prob" in rows
+    views += ["accuracy", "prob"] if has_answers else ["entropy", "kl_to_output"]
+    if has_answers and rows["logit_diff"].notna().any():
         views.append("logit_diff")
-    if result.rows["condition"].nunique() > 1:
-        views.append("delta_p")
-    return views
+    if rows["condition"].nunique() > 1:
+        views.append("delta_p" if has_answers else "kl")
+    return list(dict.fromkeys(views))
 
 
 def _last_layer(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
     last = summary["layer"].max()
     if "model" in summary:  # Models differ in depth.
         last = summary.groupby("model")["layer"].transform("max")
-    is_main_metric = summary["metric"].isin(["accuracy", "prob", "logit_diff"])
-    return summary[(summary["layer"] == last) & is_main_metric]
+    main_metrics = set(_views(result)) - {"delta_p", "kl_to_output"}
+    return summary[(summary["layer"] == last) & summary["metric"].isin(main_metrics)]
 
 
 KIND = Kind(
     groups=("condition", "task", "layer", "site"),
-    metrics=built_in("accuracy", "top_k_accuracy", "prob", "rank", "logit_diff", "delta_p", "kl"),
-    summarise=paired,
+    metrics=(
+        *built_in("accuracy", "top_k_accuracy", "prob", "rank", "logit_diff", "delta_p", "kl"),
+        *built_in("prob_diff", "loss", "entropy", "kl_to_output"),
+    ),
+    summarise=_summarise,
     draw=by_layer,
     views=_views,
     headline=_last_layer,

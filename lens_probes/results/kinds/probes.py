@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from lens_probes.results.charts import curves
+from lens_probes.results.charts import by_layer, curves
+from lens_probes.results.intervals import auroc
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import Metric, built_in
 from lens_probes.results.summary import (
+    DELTA,
     DETECTORS,
     LEVEL,
+    against_clean,
     aurocs,
     means,
 )
@@ -31,7 +36,29 @@ def _mean_predictions(result: Measured) -> pd.DataFrame:
     return means(result.rows, groups, _PREDICTION)[[*groups, *LEVEL]]
 
 
+def _summarise(result: Measured, groups: list[str], metrics: Sequence[Metric]) -> pd.DataFrame:
+    """Under interventions, the probe's AUROC and its mean output are paired with the clean run's."""
+    rows = result.rows
+    if "condition" not in rows:
+        return aurocs(rows, groups, DETECTORS)
+    outputs = against_clean(rows, groups, [_PREDICTION]).assign(detector="probe")
+    if "label" not in rows:
+        return outputs
+    keys = list(rows.filter(["model", "task", "example", "layer"]))
+    clean = rows[keys].merge(rows[rows["condition"] == "clean"], how="left")["p_probe"]
+    areas = aurocs(rows, groups, {"probe": "p_probe"})
+    areas[DELTA] = [
+        auroc(group["label"], group["p_probe"], group["p_clean"], cluster=group.get("cluster"))
+        for _, group in rows.assign(p_clean=clean.to_numpy()).groupby(
+            groups, sort=False, dropna=False
+        )
+    ]
+    return pd.concat([areas, outputs], ignore_index=True)
+
+
 def _draw(plot: Plot) -> go.Figure:
+    if "condition" in plot.summary:
+        return by_layer(plot)
     if plot.view == "p_probe":
         table = _mean_predictions(plot.result).assign(detector="probe")
         titles = ("Layer", _PREDICTION.title)
@@ -52,13 +79,14 @@ def _draw(plot: Plot) -> go.Figure:
 
 
 def _headline(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
-    return summary if "label" in result.rows else _mean_predictions(result)
+    return summary if {"label", "condition"} & set(result.rows) else _mean_predictions(result)
 
 
 KIND = Kind(
     groups=("task", "layer"),
-    metrics=built_in("auroc"),
-    summarise=lambda result, groups, metrics: aurocs(result.rows, groups, DETECTORS),
+    optional_groups=("condition",),
+    metrics=(*built_in("auroc"), _PREDICTION),
+    summarise=_summarise,
     draw=_draw,
     views=lambda result: ["auroc" if "label" in result.rows else "p_probe"],
     headline=_headline,

@@ -6,9 +6,7 @@ import plotly.graph_objects as go
 
 from lens_probes.results.charts import curves
 from lens_probes.results.kind import Kind, Plot
-from lens_probes.results.summary import (
-    effects,
-)
+from lens_probes.results.summary import effects, share_doubts
 
 
 def _draw(plot: Plot) -> go.Figure:
@@ -24,6 +22,7 @@ KIND = Kind(
     draw=_draw,
     views=lambda result: [result.meta["metric"]],
     caption="Heads are added one at a time, each the best given those before it.",
+    doubts=share_doubts,
     needs_meta=("metric",),
     needs_tables=("heads",),
 )

@@ -5,27 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import numpy as np
 import pandas as pd
 import torch
 from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from lens_probes.data.items import Item
 from lens_probes.data.tasks import as_tasks
-from lens_probes.data.tokens import Item
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
-from lens_probes.interventions.conditions import UserHook
 from lens_probes.interventions.heads import scale_heads
+from lens_probes.interventions.layers import ablate_layers
 from lens_probes.jobs.pieces import compute
 from lens_probes.models import weights
 from lens_probes.models.linearise import logit_directions
 from lens_probes.models.network import Model, Network
-from lens_probes.readouts.lens import require_lens
-from lens_probes.readouts.likelihood import likelihoods
+from lens_probes.readouts.lens_decoding import require_lens
 from lens_probes.readouts.record import example_index, long_form, record
 from lens_probes.results.result import Result
 from lens_probes.studies.heads.effects import Effects
@@ -57,12 +55,11 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
             "prompt token."
         )
     direct = compute(runner, _direct, effects.items, [()])["direct"][0]
+    mlp_layers = _mlp_layers(net)
     without_heads = [effects.condition([head]) for head in net.heads]
-    lost = [_lost(effects, compute(runner, likelihoods, effects.items, [(), *without_heads]))]
-    if mlp_layers := _mlp_layers(net):
-        without_mlps = [(UserHook(net.hook_name(i, "mlp"), _zero_last),) for i in mlp_layers]
-        plans = runner.plans([(), *without_mlps])
-        lost.append(_lost(effects, likelihoods(runner, effects.items, plans)))
+    without_mlps = [(ablate_layers(layer, positions="last"),) for layer in mlp_layers]
+    ablated = effects.under([*without_heads, *without_mlps])
+    lost = (ablated["clean"] - ablated["value"]).to_numpy()
     components = pd.DataFrame(
         [(str(head), *head) for head in net.heads]
         + [(f"MLP {layer}", layer, None) for layer in mlp_layers],
@@ -71,7 +68,7 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
     rows = long_form(
         [components, example_index(tasks)],
         direct_effect=effects.from_log_probs(direct.T),
-        ablation_effect=np.vstack(lost),
+        ablation_effect=lost.reshape(len(components), -1),
     )
     settings = {"ablation": "zero, at the last prompt token"}
     findings, doubts = _findings(rows), effects.doubts()
@@ -84,11 +81,6 @@ def _mlp_layers(net: Network) -> list[int]:
     return [layer for layer in range(net.n_layers) if net.has(layer, "mlp")]
 
 
-def _lost(effects: Effects, scores: Arrays) -> Float[np.ndarray, "component example"]:
-    logit_diffs = effects.from_log_probs(scores["log_prob"])
-    return logit_diffs[0] - logit_diffs[1:]
-
-
 def _findings(rows: pd.DataFrame) -> list[str]:
     means = rows.groupby("component")[["direct_effect", "ablation_effect"]].mean()
     return [
@@ -96,10 +88,6 @@ def _findings(rows: pd.DataFrame) -> list[str]:
         f"{row.ablation_effect:+.2f}."
         for name, row in means.nlargest(3, "direct_effect").iterrows()
     ]
-
-
-def _zero_last(output: Tensor, hook: Any) -> Tensor:
-    return torch.cat([output[:, :-1], torch.zeros_like(output[:, -1:])], dim=1)
 
 
 def _direct(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:

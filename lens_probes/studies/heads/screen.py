@@ -9,7 +9,7 @@ estimated with the right singular vectors held fixed, which is good where they s
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,13 +17,16 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.gradients import Trace, traced
+from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.passes import final_stage, stages_at
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.scoring import divergence
+from lens_probes.readouts.metrics import of_outputs, weighted_targets
+from lens_probes.readouts.record import name_of
 
 
 def slopes(
@@ -31,7 +34,8 @@ def slopes(
     items: Sequence[Item],
     plans: Sequence[Plan],
     *,
-    objective: Literal["log_prob", "contrast", "kl", "projection"],
+    objective: Literal["log_prob", "logit_contrast", "prob_contrast", "kl", "output", "projection"],
+    metric: Any = None,
     from_clean: bool = False,
     directions: np.ndarray | None = None,
 ) -> Arrays:
@@ -39,7 +43,7 @@ def slopes(
 
     The first plan is the starting point. Each other adds the ablation of all heads of one layer,
     whose outputs do not depend on each other. `"log_prob"` is summed over an item's targets.
-    `"contrast"` is that of the first of its two targets minus that of the second.
+    A contrast weighs its targets, and `"output"` is a `metric` of the whole distribution.
     """
     net, route = runner.net, runner.route(plans)
     if route.own_head or not runner.checks.replays():
@@ -49,14 +53,16 @@ def slopes(
 
     def work(batch_items: list[Item]) -> tuple[Tensor, Tensor]:
         clean_log_probs = None
-        if from_clean and objective == "kl":
+        if from_clean and objective in ("kl", "output"):
             (clean,) = runner.passes(Batch(batch_items, share=route.share), [Plan()])
             clean_log_probs = clean.per_read(clean.log_probs)
         batch = Batch(batch_items, share=route.share, apart=True)
         with traced(net, batch, plans[0], [*stages_at("z", layers), last]) as trace:
-            level, sums = _objectives(
-                trace, trace.read(*last), objective, clean_log_probs, directions
-            )
+            final = trace.values[last].flatten(0, -2)[batch.nodes.to(trace.values[last].device)]
+            if directions is not None:
+                level, sums = _projections(trace, final, directions)
+            else:
+                level, sums = _objectives(trace, final, objective, metric, clean_log_probs)
             gradients = [
                 dict(zip(layers, trace.gradients(total, "z", layers), strict=True))
                 for total in sums
@@ -104,27 +110,63 @@ def _layer_of(trace: Trace, plan: Plan, base: Plan) -> int:
     return next(filter(differs, layers), layers[0])
 
 
+Objectives = tuple[Tensor, list[Float[Tensor, ""]]]  # Each item's level, and sums to differentiate.
+
+
+def _projections(
+    trace: Trace, final: Float[Tensor, "row d_model"], directions: np.ndarray
+) -> Objectives:
+    normed = trace.net.normalise(final).float()[trace.batch.read_row]
+    projections = normed @ torch.tensor(directions).to(normed)
+    return projections, list(projections.sum(0))
+
+
 def _objectives(
     trace: Trace,
-    final: Float[Tensor, "read d_model"],
+    final: Float[Tensor, "row d_model"],
     objective: str,
+    metric: Any,
     clean: Tensor | None,
-    directions: np.ndarray | None,
-) -> tuple[Tensor, list[Float[Tensor, ""]]]:
-    """Each item's level, and sums over the items to differentiate. Items do not interact."""
-    net, batch = trace.net, trace.batch
-    if directions is not None:
-        normed = net.normalise(final).float()
-        projections = normed @ torch.tensor(directions).to(normed)
-        return projections, list(projections.sum(0))
-    logits = net.unembed(final)
+) -> Objectives:
+    """Items do not interact, so one gradient of their sum serves them all."""
+    batch, logits = trace.batch, trace.net.unembed(final)
+    if objective == "kl":
+        return _divergence(batch, logits[batch.read_row], clean)
+    if objective == "output":
+        return _of_output(batch, logits[batch.read_row], metric, clean)
+    targets, weights = weighted_targets(batch)
+    terms = logits.log_softmax(-1)[batch.read_row, targets].cpu()
+    if objective != "log_prob":
+        terms = weights * (terms.exp() if objective == "prob_contrast" else terms)
+    return torch.zeros(len(batch.items)).index_add(0, batch.read_item, terms), [terms.sum()]
+
+
+def _of_output(
+    batch: Batch, logits: Float[Tensor, "item vocab"], metric: Any, clean: Tensor | None
+) -> Objectives:
     log_probs = logits.log_softmax(-1)
-    if objective in ("log_prob", "contrast"):
-        targets = [token for item in batch.items for token in item.targets]
-        chosen = log_probs[range(len(targets)), targets].cpu()
-        if objective == "contrast":
-            chosen = chosen * torch.tensor([1, -1]).repeat(len(batch.items))
-        return torch.zeros(len(batch.items)).index_add(0, batch.read_item, chosen), [chosen.sum()]
+    try:
+        start = log_probs.detach() if clean is None else clean
+        values = of_outputs(metric, start, log_probs, batch.items)
+        by_logits, by_log_probs = torch.autograd.grad(
+            values.sum(), [logits, log_probs], retain_graph=True
+        )
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise ValueError(
+            f"The screen needs a metric that PyTorch can differentiate, and {name_of(metric)} is "
+            f"not one ({str(error).rstrip('.')}). Leave out screen=."
+        ) from error
+    # At a distance's minimum, all that is left of the slope is rounding, which must rank nothing.
+    is_flat = by_logits.norm() <= 1e-4 * by_log_probs.norm()
+    return values, [0 * values.sum() if is_flat else values.sum()]
+
+
+def _divergence(
+    batch: Batch, logits: Float[Tensor, "item vocab"], clean: Tensor | None
+) -> Objectives:
+    log_probs = logits.log_softmax(-1)
     # Random signs scaled by √p, less their mean under p, have the Fisher matrix as covariance.
     probs = log_probs.detach().exp()
     coins = np.stack(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
@@ -18,12 +17,12 @@ from lens_probes.head import Head
 from lens_probes.interventions.heads import scale_heads
 from lens_probes.models.network import Model
 from lens_probes.readouts.candidates import Scoring
-from lens_probes.readouts.record import record
+from lens_probes.readouts.metrics import Metric
+from lens_probes.readouts.record import record_effects
+from lens_probes.results.metrics import HIGHER_IS_BETTER
 from lens_probes.results.result import Result
-from lens_probes.studies.heads.effects import Ablation, Effects, Metric
+from lens_probes.studies.heads.effects import Ablation, Effects
 from lens_probes.studies.heads.shortlist import changes, shortlist
-
-_HIGHER_IS_BETTER = ("prob", "logit_diff")
 
 
 class Search(NamedTuple):
@@ -33,22 +32,7 @@ class Search(NamedTuple):
     rows: pd.DataFrame
 
 
-@dataclass(frozen=True)
-class _Split:
-    """The examples that are searched on, or those that are held out.
-
-    Attributes:
-        source_index: For tasks that were cut in two, each example's index before the cut, by its
-            task's name and its index here.
-    """
-
-    tasks: list[Task]
-    source_index: dict[tuple[str, int], int]
-
-    def renumber(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The rows, with each example under the index that the user knows it by."""
-        keys = zip(rows["task"], rows["example"], strict=True)
-        return rows.assign(example=[self.source_index.get((task, i), i) for task, i in keys])
+Splits = dict[str, list[Task]]  # "search", and "held_out" if there is one.
 
 
 @uses_model
@@ -76,7 +60,8 @@ def search_heads(
 
     Args:
         k: How many heads to find.
-        direction: Damage is a lower `prob` or `logit_diff`, and a higher value of any other metric.
+        direction: Damage is a lower `prob`, `prob_diff` or `logit_diff`, and a higher value of any
+            other metric.
         held_out: Other examples, or a fraction of these to keep out of the search. The effect on
             them shows whether the group generalises.
         random_draws: How many random groups to average for comparison, up to 10,000.
@@ -93,19 +78,22 @@ def search_heads(
     runner = Runner(model, **options)
     splits = _split(as_tasks(examples), held_out, seed)
     effects = {
-        name: Effects(runner, split.tasks, metric, ablate, rank=rank, scoring=scoring)
-        for name, split in splits.items()
+        name: Effects(runner, tasks, metric, ablate, rank=rank, scoring=scoring)
+        for name, tasks in splits.items()
     }
 
     search = greedy(effects["search"], k, direction, screen)
     random = random_groups(runner.net.heads, k, random_draws, seed)
-    tables = [splits["search"].renumber(search.rows).assign(condition="found", split="search")]
-    for name, split in splits.items():
+    tables = []
+    for name, of_split in effects.items():
+        curves = [search.rows.assign(condition="found")] if name == "search" else []
         groups = [("random", group) for group in random]
         if name == "held_out":
             groups.insert(0, ("found", search.heads))
         if groups:
-            tables.append(split.renumber(_growth_curves(effects[name], groups)).assign(split=name))
+            curves.append(_growth_curves(of_split, groups))
+        found = of_split.condition(search.heads)
+        tables.append(of_split.with_corrupted(pd.concat(curves), [found]).assign(split=name))
     rows = pd.concat(tables, ignore_index=True)
     first_columns = ["condition", "split", "n_heads"]
     rows = rows[[*first_columns, *rows.columns.drop(first_columns)]]
@@ -119,7 +107,7 @@ def search_heads(
         "seed": seed,
         "random_draws": random_draws,
     }
-    return record(
+    return record_effects(
         "search",
         rows,
         runner,
@@ -128,7 +116,7 @@ def search_heads(
         settings,
         tables={"heads": pd.DataFrame(search.heads)},
         findings=_findings(rows, search.heads, effects["search"].name),
-        doubts=_doubts(effects, splits),
+        doubts=_doubts(effects, held_out),
     )
 
 
@@ -136,7 +124,7 @@ def greedy(effects: Effects, k: int, direction: str, screen: int | None) -> Sear
     """In each of k rounds, add the head that moves the metric furthest in `direction`."""
     all_heads = effects.runner.net.heads  # An estimate's `group` is an index into these.
     check_group_size(k, all_heads)
-    wants_higher = (direction == "improve") == (effects.metric in _HIGHER_IS_BETTER)
+    wants_higher = (direction == "improve") == (effects.metric in HIGHER_IS_BETTER)
     sign = 1 if wants_higher else -1
     chosen: list[Head] = []
     promising: list[int] = []
@@ -185,12 +173,11 @@ def _growth_curves(effects: Effects, groups: list[tuple[str, list[Head]]]) -> pd
     )
 
 
-def _split(tasks: list[Task], held_out: Any, seed: int) -> dict[str, _Split]:
-    """The split "search", and "held_out" if there is one."""
+def _split(tasks: list[Task], held_out: Any, seed: int) -> Splits:
     if held_out is None:
-        return {"search": _Split(tasks, {})}
+        return {"search": tasks}
     if not isinstance(held_out, int | float):
-        return {"search": _Split(tasks, {}), "held_out": _Split(as_tasks(held_out), {})}
+        return {"search": tasks, "held_out": as_tasks(held_out)}
     masks = [_draw_held_out(task, held_out, seed) for task in tasks]
     return {"search": _select(tasks, [~mask for mask in masks]), "held_out": _select(tasks, masks)}
 
@@ -208,26 +195,22 @@ def _draw_held_out(task: Task, fraction: float, seed: int) -> np.ndarray:
     return np.array([str(example.prompt) in drawn for example in task])
 
 
-def _select(tasks: list[Task], masks: list[np.ndarray]) -> _Split:
-    selected = []
-    source_index: dict[tuple[str, int], int] = {}
-    for task, mask in zip(tasks, masks, strict=True):
-        indices = np.flatnonzero(mask).tolist()
-        selected.append(derived(task, indices=indices))
-        source_index |= {(task.name, new): old for new, old in enumerate(indices)}
-    return _Split(selected, source_index)
+def _select(tasks: list[Task], masks: list[np.ndarray]) -> list[Task]:
+    pairs = zip(tasks, masks, strict=True)
+    return [derived(task, indices=np.flatnonzero(mask).tolist()) for task, mask in pairs]
 
 
-def _tasks_for_the_record(splits: dict[str, _Split]) -> list[Task]:
-    held_out = splits["held_out"].tasks if "held_out" in splits else []
-    renamed = [Task(f"{task.name} (held out)", task, warnings=task.warnings) for task in held_out]
-    return splits["search"].tasks + renamed
+def _tasks_for_the_record(splits: Splits) -> list[Task]:
+    return splits["search"] + [
+        Task(f"{task.name} (held out)", task, warnings=task.warnings)
+        for task in splits.get("held_out", [])
+    ]
 
 
-def _doubts(effects: dict[str, Effects], splits: dict[str, _Split]) -> list[str]:
+def _doubts(effects: dict[str, Effects], held_out: Any) -> list[str]:
     """Examples that a fraction held out would only repeat the warnings of the rest."""
     doubts = effects["search"].doubts()
-    if "held_out" in splits and not splits["held_out"].source_index:
+    if not isinstance(held_out, int | float | None):
         doubts += [f"Held out, {doubt}" for doubt in effects["held_out"].doubts()]
     return doubts
 

@@ -12,15 +12,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.gradients import traced
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Condition, Runner, require_finite
 from lens_probes.interventions.knockout import knockout
+from lens_probes.interventions.layers import LAYER_SITES
 from lens_probes.jobs.pieces import compute
 from lens_probes.readouts.probes.classifiers import CrossValidated
-from lens_probes.readouts.probes.samples import SITES, Samples
+from lens_probes.readouts.probes.samples import Samples
 from lens_probes.studies.pathway.settings import Settings
 
 
@@ -121,7 +122,7 @@ def mean_saliency(
                 saliency,
                 items,
                 [()],
-                site=SITES[site],
+                site=LAYER_SITES[site],
                 layer=layer,
                 probe=probe,
                 label=label,

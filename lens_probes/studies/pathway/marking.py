@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from lens_probes.data.example import Example, Span, Task, derived
+from lens_probes.data.items import Item
 from lens_probes.data.keywords import key_spans
-from lens_probes.data.tokens import Item
 from lens_probes.engine.runner import Runner
 from lens_probes.readouts.answers import matches
 from lens_probes.readouts.record import name_of

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.knockout import knockout
-from lens_probes.readouts.probes import samples
+from lens_probes.readouts.activations import features
 from lens_probes.readouts.probes.classifiers import CrossValidated, Features, choose_layers
 from lens_probes.results.intervals import auroc
 from lens_probes.studies.pathway import verdicts
@@ -74,8 +74,8 @@ def probe(
     labels, shuffled_labels = about["label"].to_numpy(bool), about["label_shuffled"].to_numpy(bool)
     fold, c = about["fold"].to_numpy(), settings.c
     block_key = (knockout("key", when=settings.when),)
-    clean = samples.features(runner, items, settings.site)
-    blocked = samples.features(runner, items, settings.site, condition=block_key)
+    clean = features(runner, items, settings.site)
+    blocked = features(runner, items, settings.site, condition=block_key)
     probes = CrossValidated.fit(clean, labels, fold, c)
     scores = Scores(
         clean=probes.predict(clean),

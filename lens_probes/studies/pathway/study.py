@@ -15,7 +15,9 @@ from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.knockout import knockout
+from lens_probes.interventions.layers import LAYER_SITES
 from lens_probes.models.network import Model
+from lens_probes.readouts.activations import features
 from lens_probes.readouts.answers import matches
 from lens_probes.readouts.generation import Judge, line_end, pose, replies
 from lens_probes.readouts.probes import samples
@@ -94,7 +96,7 @@ def pathways(
     >>> study.rows["condition"].unique().tolist()
     ['knockout', 'mean_shift', 'random']
     """
-    one_of("site", site, samples.SITES)
+    one_of("site", site, LAYER_SITES)
     settings = Settings(
         site,
         when,
@@ -215,8 +217,8 @@ def _control_outcomes(
     """What the probes that were fitted on clean activations say under each control."""
     outcomes = {}
     for name, run in control_runs(answered, runner.encoder.start, settings).items():
-        features = samples.features(runner, run.items, settings.site, condition=run.condition)
-        outcomes[name] = Outcome(run.samples, readings.probes.predict(features, run.samples))
+        states = features(runner, run.items, settings.site, condition=run.condition)
+        outcomes[name] = Outcome(run.samples, readings.probes.predict(states, run.samples))
     return outcomes
 
 

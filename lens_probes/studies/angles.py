@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from scipy import stats
 
-from lens_probes.data.tokens import Item
+from lens_probes.data.items import Item
 from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.runner import Arrays, Runner

@@ -1,0 +1,97 @@
+"""The command `heads`: from a ranking of heads to a whole circuit study."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from typer import Option
+
+import lens_probes as lp
+from lens_probes.arguments import one_of
+from lens_probes.cli import options as o
+from lens_probes.cli import running, values
+from lens_probes.cli.groups import Ablating, Reading
+from lens_probes.cli.running import Job, Results, reporting
+
+_step = partial(Option, rich_help_panel="Further steps")
+_LAYER_HEADINGS = {"mlp": "Each MLP", "attn": "Each attention layer", "resid": "Residual stream"}
+
+
+@reporting
+def heads(
+    job: Job,
+    *,
+    task: o.Tasks = None,
+    limit: o.Limit = None,
+    reading: Reading,
+    swap: o.Swap = False,
+    drop_unequal: o.DropUnequal = False,
+    ablating: Ablating,
+    metric: o.Metric = "kl",
+    whole_answer: o.WholeAnswer = False,
+    screen: o.Screen = None,
+    k: Annotated[
+        int | None,
+        _step("--k", "-k", min=1, help="Search for a group of k heads, with a quarter held out."),
+    ] = None,
+    positions: Annotated[
+        str | None,
+        _step(metavar="each|last,s2,-2", help="Sweep the top heads, and any layers, by position."),
+    ] = None,
+    layers: Annotated[
+        str, _step(metavar="mlp,attn,resid", help="Sweep these parts of each layer.")
+    ] = "",
+    attention: Annotated[
+        bool, _step("--attention", help="Show what the top heads attend to at the last token.")
+    ] = False,
+    faithfulness: Annotated[
+        bool,
+        _step(
+            "--faithfulness",
+            help="Rank on half of the prompts, and see which heads suffice on the rest.",
+        ),
+    ] = False,
+    top: Annotated[int, _step(min=1, help="How many heads count as the top ones.")] = 12,
+) -> Results:
+    """Ablate or patch each head alone and rank them, on your prompts (or 64 of IOI)."""
+    if not task:
+        task, limit = ["ioi"], limit or 64
+    tasks = reading.tasks(task, limit)
+    if swap:
+        tasks = [each.swapped() for each in tasks]
+    if drop_unequal:
+        tasks = [
+            each.aligned(job.model, chat_options=job.options["chat_options"]) for each in tasks
+        ]
+    scored: dict[str, Any] = {"metric": metric, "scoring": values.scoring(whole_answer)}
+    of_heads: dict[str, Any] = scored | {"ablate": ablating.function(tasks)} | job.options
+    swept_at = values.positions(positions)
+
+    # Each further step is a function of the sweep, so that mistakes show before any long work.
+    steps: dict[str, Any] = {}
+    if k:
+        steps["Group search"] = lambda _: lp.search_heads(
+            job.model, tasks, k=k, held_out=0.25, screen=screen, **of_heads
+        )
+    if swept_at is not None:
+        job.check_positions(tasks, swept_at)
+        steps["Heads by position"] = lambda sweep: lp.sweep_heads(
+            job.model, tasks, heads=sweep.heads[:top], positions=swept_at, **of_heads
+        )
+    if attention:
+        steps["Attention"] = lambda sweep: lp.attention(
+            job.model, tasks, sweep.heads[:top], **job.options
+        )
+    for site in values.comma_separated(layers):
+        one_of("--layers", site, _LAYER_HEADINGS)
+        of_layers = scored | ablating.for_layers(tasks) | job.options | {"site": site}
+        steps[_LAYER_HEADINGS[site]] = lambda _, settings=of_layers: lp.sweep_layers(
+            job.model, tasks, positions=swept_at, **settings
+        )
+    if faithfulness:
+        if metric == "angle":
+            raise ValueError("--faithfulness needs a value for each example. Use another --metric.")
+        steps["Faithfulness"] = lambda sweep: lp.faithfulness(job.model, tasks, sweep, **of_heads)
+    running.check_output(job.folder, list(steps))
+
+    sweep = lp.sweep_heads(job.model, tasks, screen=screen, **of_heads)
+    return {"Each head alone": sweep} | {heading: step(sweep) for heading, step in steps.items()}

@@ -1,0 +1,115 @@
+"""Every layer's activation at one token of each example."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lens_probes.arguments import one_of
+from lens_probes.data.example import Task
+from lens_probes.data.items import Item
+from lens_probes.data.tasks import as_tasks
+from lens_probes.engine.entry import uses_model
+from lens_probes.engine.passes import Pass, stages_at
+from lens_probes.engine.plan import Plan
+from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
+from lens_probes.interventions.conditions import InterventionLike, as_condition
+from lens_probes.interventions.layers import LAYER_SITES, LayerSite, as_layers
+from lens_probes.interventions.positions import Where
+from lens_probes.jobs.pieces import compute
+from lens_probes.models.network import Model
+from lens_probes.readouts.likelihood import scorable
+
+
+@uses_model
+def activations(
+    model: Model,
+    examples: Any,
+    intervention: InterventionLike | None = None,
+    *,
+    site: LayerSite = "resid",
+    position: str | int = "last",
+    layers: int | Iterable[int] | None = None,
+    **options: Unpack[RunOptions],
+) -> Float[np.ndarray, "example layer d_model"]:
+    """The activations at one token of each example, in float32 and in the examples' order.
+
+    BOS is as in the lens and in TransformerLens. `fit_probes` follows Hugging Face, so pass
+    `bos=probes.settings["bos"]` to see what a probe sees.
+
+    Args:
+        site: The residual stream after each block, or the output of its attention or its MLP.
+        position: `"last"`, an index into the prompt, or a span's name for its last token. With
+            `"answer"` the gold answer is fed, and its last token is read.
+        layers: Only these, in this order.
+
+    >>> lp.activations(model, ["Mary went to", "Rome"], layers=[0, 2]).shape[:2]
+    (2, 2)
+    """
+    one_of("site", site, LAYER_SITES)
+    condition = () if intervention is None else as_condition(intervention)
+    tasks, runner = as_tasks(examples), Runner(model, **options)
+    chosen = None if layers is None else as_layers(layers)
+    runner.net.check_layers(chosen or ())
+    if position == "answer":
+        scorable(tasks)
+        items = [item for task in tasks for item in with_gold_answers(runner, task)]
+    else:
+        items = runner.encoder.prompts(tasks)
+    return features(runner, items, site, position, condition, chosen)
+
+
+def with_gold_answers(runner: Runner, task: Task) -> list[Item]:
+    """Each prompt, followed by its gold answer if it has one, and read at the last token."""
+    items = runner.encoder.prompts([task])
+    for index, (item, example) in enumerate(zip(items, task, strict=True)):
+        if example.answers:
+            (scored,) = runner.encoder.answers(example, example.answers[:1], item.label)
+            items[index] = scored.extended(scored.targets[-1:])
+    return items
+
+
+def features(
+    runner: Runner,
+    items: Sequence[Item],
+    site: str,
+    position: str | int = "answer",
+    condition: Condition = (),
+    layers: Sequence[int] | None = None,
+) -> Float[np.ndarray, "example layer d_model"]:
+    """At the last token of a position. With no answer, that of `"answer"` is the prompt's."""
+    return features_under(runner, items, site, position, [condition], layers)[0]
+
+
+def features_under(
+    runner: Runner,
+    items: Sequence[Item],
+    site: str,
+    position: str | int,
+    conditions: Sequence[Condition],
+    layers: Sequence[int] | None = None,
+) -> Float[np.ndarray, "condition example layer d_model"]:
+    if position != "answer":
+        where = Where.of(position)
+        items = [replace(item, reads=(where.among_fed(item)[-1],)) for item in items]
+    layers = list(range(runner.net.n_layers) if layers is None else layers)
+    arrays = compute(runner, _activations, items, conditions, site=LAYER_SITES[site], layers=layers)
+    return arrays["features"]
+
+
+def _activations(
+    runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, site: str, layers: list[int]
+) -> Arrays:
+    stages = stages_at(site, layers)
+
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        by_layer = [this_pass.states[stage].float().cpu() for stage in stages]
+        return {"features": this_pass.per_read(torch.stack(by_layer, 1))}
+
+    return runner.measure(items, plans, read, stages)

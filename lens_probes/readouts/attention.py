@@ -1,0 +1,187 @@
+"""What heads attend to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from einops import einsum
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from lens_probes.data.items import Item
+from lens_probes.data.tasks import as_task, as_tasks
+from lens_probes.engine.entry import uses_model
+from lens_probes.engine.passes import Pass, stages_at
+from lens_probes.engine.plan import Plan
+from lens_probes.engine.runner import Arrays, Runner, RunOptions
+from lens_probes.head import Head, Heads, by_layer
+from lens_probes.interventions.conditions import Interventions, as_conditions
+from lens_probes.interventions.positions import Positions, Where
+from lens_probes.jobs.pieces import compute
+from lens_probes.models.network import Model
+from lens_probes.readouts.fed import note_fed
+from lens_probes.readouts.record import example_index, long_form, record, record_effects
+from lens_probes.results.result import Result
+
+MOST_CELLS = 2_000_000  # Of `attention_pattern`: conditions × heads × tokens².
+MOST_PANELS = 48
+
+
+@uses_model
+def attention(
+    model: Model,
+    examples: Any,
+    heads: Heads | None,
+    interventions: Interventions = None,
+    *,
+    queries: Positions = "last",
+    **options: Unpack[RunOptions],
+) -> Result:
+    """How much attention some heads pay to each named span of the prompts.
+
+    Rows: `condition, task, example, layer, head, key, weight`. `key` is a span's name, `"bos"`, or
+    `"other"` for the tokens in neither. The weight is summed over the key's tokens and averaged over
+    the queries. Spans can overlap, so the weights need not sum to 1. An edit of a head's output (z)
+    leaves that head's own attention as it was.
+
+    Args:
+        heads: As in `scale_heads`. None means all.
+        queries: The positions that attend: a span's name, `"last"`, indices into the prompt, or a
+            list of those. None means every token.
+
+    >>> result = lp.attention(model, lp.load_task("ioi", limit=4), "2.*", bos=True)
+    >>> result.rows["key"].unique().tolist()
+    ['io', 's1', 's2', 'bos', 'other']
+    """
+    conditions, tasks = as_conditions(interventions), as_tasks(examples)
+    runner, where = Runner(model, **options), Where.of(queries)
+    chosen = sorted(runner.net.heads if heads is None else runner.net.select(heads))
+    prompts = runner.encoder.prompts(tasks)
+    for prompt in prompts:
+        where.check([prompt])
+    items = [replace(item, reads=tuple(where.among_fed(item))) for item in prompts]
+    note_fed(runner, prompts)
+    keys = _keys(items)
+    weight = compute(
+        runner, _weights_by_key, items, list(conditions.values()), heads=chosen, keys=keys
+    )["weight"]
+    axes: Any = [{"condition": list(conditions)}, example_index(tasks), chosen, {"key": keys}]
+    rows = long_form(axes, weight=weight.astype(float)).dropna(ignore_index=True)
+    return record_effects("attention", rows, runner, tasks, conditions, {"queries": repr(where)})
+
+
+@uses_model
+def attention_pattern(
+    model: Model,
+    prompt: Any,
+    heads: Heads,
+    interventions: Interventions = None,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """Some heads' attention from every token to every earlier one. `.plot()` is the picture.
+
+    Rows: `condition, task, example, layer, head, query, query_token, key, key_token, weight`.
+
+    Args:
+        prompt: An `Example`, or a list of one text.
+        heads: As in `scale_heads`. With the conditions, they may make up to 48 panels.
+
+    >>> figure = lp.attention_pattern(model, ["Mary went to the shop"], ["0.1", "2.3"]).plot()
+    """
+    conditions, task = as_conditions(interventions), as_task(prompt)
+    if len(task) != 1:
+        raise ValueError(
+            f"attention_pattern shows one prompt, and {task.name} has {len(task)}. Pass task[0]."
+        )
+    runner = Runner(model, **options)
+    chosen = sorted(runner.net.select(heads))
+    (item,) = runner.encoder.prompts([task])
+    n_panels, positions = len(conditions) * len(chosen), range(item.n_prompt)
+    if n_panels > MOST_PANELS or n_panels * item.n_prompt**2 > MOST_CELLS:
+        raise ValueError(
+            f"{n_panels} patterns of {item.n_prompt} tokens are past the limit of {MOST_PANELS} "
+            f"patterns or {MOST_CELLS:,} weights. Choose fewer heads, or use attention."
+        )
+    note_fed(runner, [item])
+    items = [replace(item, reads=tuple(positions))]
+    weight = compute(runner, _whole_pattern, items, list(conditions.values()), heads=chosen)[
+        "weight"
+    ]
+    tokens = list(map(runner.encoder.token_text, item.ids))
+    axes: Any = [
+        {"condition": list(conditions), "task": task.name, "example": 0},
+        chosen,
+        {"query": positions, "query_token": tokens},
+        {"key": positions, "key_token": tokens},
+    ]
+    rows = long_form(axes, weight=weight[:, 0].astype(float))
+    rows = rows[rows["key"] <= rows["query"]].reset_index(drop=True)
+    return record("pattern", rows, runner, [task], conditions, {})
+
+
+def _keys(items: Sequence[Item]) -> list[str]:
+    spans = list(dict.fromkeys(name for item in items for name in item.spans))
+    if taken := {"bos", "other"}.intersection(spans):
+        raise ValueError(f"{min(taken)!r} is a built-in key here. Give the span another name.")
+    return [*spans, "bos", "other"]
+
+
+def _patterns(this_pass: Pass, heads: Sequence[Head]) -> Float[Tensor, "read head pos"]:
+    by_layers = [
+        this_pass.states["pattern", layer][:, layer_heads].float().cpu()
+        for layer, layer_heads in by_layer(heads).items()
+    ]
+    return this_pass.per_read(torch.cat(by_layers, dim=1))
+
+
+def _weights_by_key(
+    runner: Runner,
+    items: Sequence[Item],
+    plans: Sequence[Plan],
+    *,
+    heads: list[Head],
+    keys: list[str],
+) -> Arrays:
+    """`weight`, as `[condition, item, head, key]`. It is NaN for a key that an item lacks."""
+
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        batch, patterns = this_pass.batch, _patterns(this_pass, heads)
+        total = torch.zeros(len(batch.items), *patterns.shape[1:]).index_add(
+            0, batch.read_item, patterns
+        )
+        mean = total / batch.read_item.bincount()[:, None, None]
+        members = torch.stack(
+            [_members(item, keys, runner.encoder.start, mean.shape[-1]) for item in batch.items]
+        )
+        weight = einsum(mean, members.float(), "item head pos, item key pos -> item head key")
+        is_missing = ~members.any(-1)
+        is_missing[:, keys.index("other")] = False
+        return {"weight": weight.masked_fill(is_missing[:, None], np.nan)}
+
+    return runner.measure(items, plans, read, stages_at("pattern", by_layer(heads)))
+
+
+def _members(item: Item, keys: list[str], bos: int, width: int) -> Bool[Tensor, "key pos"]:
+    """Which tokens belong to each key."""
+    positions = {**item.spans, "bos": (0,) if item.ids[0] == bos else ()}
+    named = {position for of_key in positions.values() for position in of_key}
+    positions["other"] = tuple(set(range(len(item.ids))) - named)
+    members = torch.zeros(len(keys), width, dtype=torch.bool)
+    for index, key in enumerate(keys):
+        members[index, list(positions.get(key, ()))] = True
+    return members
+
+
+def _whole_pattern(
+    runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, heads: list[Head]
+) -> Arrays:
+    """`weight`, as `[condition, 1, head, query, key]`."""
+
+    def read(this_pass: Pass) -> dict[str, Tensor]:
+        return {"weight": _patterns(this_pass, heads).transpose(0, 1)[None]}
+
+    return runner.measure(items, plans, read, stages_at("pattern", by_layer(heads)))

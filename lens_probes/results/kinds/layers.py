@@ -1,0 +1,40 @@
+"""The effect of ablating each layer alone, perhaps at each of some positions."""
+
+from __future__ import annotations
+
+import plotly.graph_objects as go
+
+from lens_probes.results import sweeps
+from lens_probes.results.charts import curves
+from lens_probes.results.kind import Kind, Plot
+from lens_probes.results.summary import effects, share_doubts
+
+
+def _draw(plot: Plot) -> go.Figure:
+    summary = plot.summary
+    if "position" in summary and plot.by != "position":
+        return sweeps.position_map(plot, summary.assign(name=summary["layer"]), "Layer")
+    column, title = sweeps.shown(plot)
+    table = summary.assign(
+        value=summary[column],
+        low=summary[f"{column}_low"],
+        high=summary[f"{column}_high"],
+        site=plot.result.meta.get("site", "ablated"),
+    )
+    return curves(table, "layer", ("Layer", title), colour="site", by=[plot.by, "model"])
+
+
+KIND = Kind(
+    groups=("layer",),
+    optional_groups=("position",),
+    summarise=effects,
+    draw=_draw,
+    views=sweeps.views,
+    more_views=sweeps.more_views,
+    headline=sweeps.ranked,
+    headline_rows=16,
+    caption="One part of each layer is ablated alone.",
+    findings=sweeps.findings,
+    doubts=share_doubts,
+    needs_meta=("metric",),
+)

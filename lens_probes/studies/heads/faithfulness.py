@@ -1,0 +1,169 @@
+"""Do the top heads suffice?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+import pandas as pd
+
+from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most
+from lens_probes.data.example import Example, Task, derived
+from lens_probes.data.prompt import swap
+from lens_probes.data.tasks import as_tasks
+from lens_probes.engine.entry import uses_model
+from lens_probes.engine.runner import Runner, RunOptions
+from lens_probes.head import Head, Heads
+from lens_probes.interventions.heads import patch_heads
+from lens_probes.models.network import Model, Network
+from lens_probes.readouts.candidates import Scoring
+from lens_probes.readouts.metrics import Metric
+from lens_probes.readouts.record import record_effects
+from lens_probes.results.clusters import question_id
+from lens_probes.results.kinds.faithfulness import mib_sizes
+from lens_probes.results.result import Result
+from lens_probes.studies.heads.effects import Ablation, Effects
+from lens_probes.studies.heads.search import random_groups
+from lens_probes.studies.measurer import name_groups
+
+_FEWEST_TO_SCORE = 2  # An interval needs as many questions.
+
+
+@uses_model
+def faithfulness(
+    model: Model,
+    examples: Any,
+    ranking: Heads | Result,
+    *,
+    ablate: Ablation = patch_heads,
+    metric: Metric = "logit_diff",
+    scoring: Scoring = "first_token",
+    sizes: Iterable[int] | None = None,
+    random_draws: int = 3,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """Keep the top heads, ablate all others, and see how much of the metric is left.
+
+    With m(C) the mean metric when only the heads C are kept, the faithfulness is
+    f(C) = (m(C) − m(∅)) / (m(all) − m(∅)). It exceeds 1 if heads that oppose the answer are gone.
+    MLPs are never ablated. `ablate`, `metric` and `scoring` are as in `sweep_heads`.
+
+    Rows: `condition` (`"ranked"` or `"random"`), `n_heads, task, example, value, clean`, and
+    `empty`, the metric with no head kept. The summary has the metric, and `"faithfulness"`.
+
+    Args:
+        ranking: Heads in order, or a sweep or a search. Examples that it was made on are left out.
+            If that leaves none, a sweep's heads are ranked again on half of them, and the other
+            half is scored.
+        sizes: How many heads to keep. By default 0 to 5, the whole ranking, and the MIB benchmark's
+            shares of the model's heads, from 0.1 to 100 %.
+        random_draws: How many random rankings to average for comparison, up to 10,000.
+        seed: Draws those, and the halves.
+
+    >>> facts = lp.load_task("capitals", limit=16)
+    >>> sweep = lp.sweep_heads(model, facts[:8], metric="loss")
+    >>> curve = lp.faithfulness(model, facts[8:], sweep, ablate=lp.scale_heads, metric="kl")
+    >>> figure = curve.plot()
+    """
+    at_least(0, random_draws=random_draws, seed=seed)
+    at_most(MAX_RANDOM_DRAWS, random_draws=random_draws)
+    if metric == "angle":
+        raise ValueError("Faithfulness needs a value for each example, and the angle has none.")
+    runner = Runner(model, **options)
+    net = runner.net
+    tasks, ranked, doubts = _apart(net, as_tasks(examples), ranking, seed)
+    kept_sizes = _sizes(sizes, len(ranked), len(net.heads))
+    effects = Effects(runner, tasks, metric, ablate, scoring=scoring)
+
+    random = random_groups(net.heads, len(net.heads), random_draws, seed)
+    orders = [("ranked", ranked), *(("random", order) for order in random)]
+    steps = [(name, size, order[:size]) for name, order in orders for size in kept_sizes]
+    others = [[head for head in net.heads if head not in kept] for _, _, kept in steps]
+    names = pd.DataFrame([step[:2] for step in steps], columns=["condition", "n_heads"])
+    rows = name_groups(effects.measure(others), names)
+    rows = rows.groupby([*names, "task", "example"], sort=False).mean().reset_index()
+    none_kept = rows.query("condition == 'ranked' and n_heads == 0")[["task", "example", "value"]]
+    rows = rows.merge(none_kept.rename(columns={"value": "empty"}), how="left")
+
+    settings = effects.settings | {"random_draws": random_draws, "seed": seed}
+    return record_effects(
+        "faithfulness",
+        rows,
+        runner,
+        tasks,
+        {f"each ablated head, as {ranked[0]}": effects.condition(ranked[:1])},
+        settings | {"n_heads_in_all": len(net.heads)},
+        tables={"heads": pd.DataFrame(ranked)},
+        doubts=doubts + effects.doubts(),
+    )
+
+
+def _sizes(sizes: Iterable[int] | None, n_ranked: int, n_heads: int) -> list[int]:
+    if sizes is None:
+        usual = {*range(6), *mib_sizes(n_heads), n_ranked}
+        return sorted(size for size in usual if size <= n_ranked)
+    given = list(sizes)
+    for size in given:
+        at_least(0, sizes=size)
+        if size > n_ranked:
+            raise ValueError(f"Cannot keep the top {size} heads: the ranking has {n_ranked}.")
+    return sorted({0, *map(int, given)})
+
+
+class _Apart(NamedTuple):
+    """The examples to score, heads that were ranked without them, and what to warn of."""
+
+    tasks: list[Task]
+    heads: list[Head]
+    doubts: list[str]
+
+
+def _apart(net: Network, tasks: list[Task], ranking: Any, seed: int) -> _Apart:
+    if not isinstance(ranking, Result):
+        return _Apart(tasks, list(net.select(ranking)), [])
+    heads = list(net.select(ranking.heads))
+    if "questions" not in ranking.tables:
+        doubt = "The ranking does not record its prompts. Make sure that these are other ones."
+        return _Apart(tasks, heads, [doubt])
+    questions = ranking.tables["questions"]
+    if "split" in questions:
+        questions = questions[questions["split"] == "search"]
+    used = set(questions["question"])
+    distinct = {question_id(example): _either_way(example) for task in tasks for example in task}
+    unseen = {question for question, versions in distinct.items() if not versions & used}
+    if len(unseen) == len(distinct):
+        return _Apart(tasks, heads, [])
+    if len(unseen) >= _FEWEST_TO_SCORE:
+        doubt = f"{len(distinct) - len(unseen)} prompts were left out, since they ranked the heads."
+        return _Apart(_only(tasks, unseen), heads, [doubt])
+
+    has_row_per_prompt = ranking.kind == "sweep" and "n_prompts" not in ranking.rows
+    if not has_row_per_prompt or len(distinct) < 2 * _FEWEST_TO_SCORE:
+        doubt = "These prompts ranked the heads, so the curve is too good. Score other prompts."
+        return _Apart(tasks, heads, [doubt])
+    half = set(np.random.default_rng(seed).permutation(sorted(distinct))[: len(distinct) // 2])
+    scored = {version for question in half for version in distinct[question]}
+    for_ranking = questions.loc[~questions["question"].isin(scored), ["task", "example"]]
+    heads = replace(ranking, rows=ranking.rows.merge(for_ranking)).heads
+    doubt = (
+        f"The sweep was made on these prompts. So {len(half)} of them were scored, and the heads "
+        "were ranked again without those. To use all, sweep and score on different prompts."
+    )
+    return _Apart(_only(tasks, half), heads, [doubt])
+
+
+def _either_way(example: Example) -> set[str]:
+    """A pair that ranked the heads counts, whichever of its prompts came first."""
+    versions = [example] if example.corrupted is None else [example, swap(example)]
+    return set(map(question_id, versions))
+
+
+def _only(tasks: Sequence[Task], questions: set[str]) -> list[Task]:
+    kept = (
+        derived(task, indices=[i for i, one in enumerate(task) if question_id(one) in questions])
+        for task in tasks
+    )
+    return [task for task in kept if len(task)]

@@ -8,13 +8,16 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from benchmarks import heads, measuring, pathways, pruning, readouts, workers
+from benchmarks import heads, measuring, patching, pathways, pruning, readouts, workers
 
 CASES = {
     "sweep": heads.sweep,
     "sweep-hooked": partial(heads.sweep, "hooked"),
+    "sweep-last": heads.sweep_last,
     "sweep-shared": heads.sweep_shared,
     "sweep-chat": heads.sweep_chat,
+    "patching": patching.all_names,
+    "patching-s2": patching.second_subject,
     "screen": heads.screen,
     "search": heads.search,
     "scaling": heads.scaling,
@@ -43,15 +46,13 @@ if __name__ == "__main__":
     if unknown := set(names) - set(CASES):
         sys.exit(f"No benchmark {min(unknown)!r}. There are: {', '.join(CASES)}.")
     print(f"Matrix-multiply rate: {measuring.peak_rate() / 1e9:.0f} GFLOP/s\n")
-    print(
-        "| Work | Ours (s) | Baseline (s) | Ratio | Peak GB, ours / baseline | Share of the rate | Note |"
-    )
-    print("|---" * 7 + "|", flush=True)
+    print("| Work | Ours (s) | Baseline (s) | Ratio | Peak GB, ours / baseline | Note |")
+    print("|---" * 6 + "|", flush=True)
     os.environ |= {"PYTHONWARNINGS": "ignore", "TQDM_DISABLE": "1"}
     failed = False
     for name in names:
         if reason := why_not(name):
-            print(f"| {name} | | | | | | skipped: {reason} |", flush=True)
+            print(f"| {name} | | | | | skipped: {reason} |", flush=True)
             continue
         process = multiprocessing.get_context("spawn").Process(target=CASES[name])
         process.start()

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 import lens_probes as lp
-from benchmarks.measuring import GPT2, SMOL, Timing, load, operations, report, timed
+from benchmarks.measuring import GPT2, SMOL, Timing, load, report, timed
+
+EVERYWHERE = slice(None)
 
 
 def loop(
-    model: Any, examples: Sequence[lp.Example], metric: str
+    model: Any, examples: Sequence[lp.Example], metric: str, at: slice | int = EVERYWHERE
 ) -> Callable[[Sequence[lp.Head]], Tensor]:
     """The baseline: one batched pass for each head, which returns each prompt's metric."""
     tokenizer = model.tokenizer
@@ -36,7 +38,7 @@ def loop(
         other = [model.to_single_token(" " + e.choices[1 - e.gold]) for e in examples]
 
     def zero(z: Tensor, hook: Any, head: int) -> Tensor:
-        z[:, :, head] = 0
+        z[:, at, head] = 0
         return z
 
     def run(heads: Sequence[lp.Head]) -> Tensor:
@@ -54,13 +56,18 @@ def loop(
 
 
 def baseline(
-    model: Any, examples: Sequence[lp.Example], metric: str, exact: lp.Result, count: int = 8
+    model: Any,
+    examples: Sequence[lp.Example],
+    metric: str,
+    exact: lp.Result,
+    count: int = 8,
+    at: slice | int = EVERYWHERE,
 ) -> Timing:
     """Time the loop on a sample of a sweep's measured heads, per head, and check that they agree."""
     measured = exact.rows.query("not estimated")
     heads = sorted(set(zip(measured["layer"], measured["head"], strict=True)))
     sample = [lp.Head(*heads[i]) for i in np.linspace(0, len(heads) - 1, count).astype(int)]
-    run = loop(model, examples, metric)
+    run = loop(model, examples, metric, at)
     timing = timed(lambda: run(sample))
     ours = [measured["value"][measured["condition"] == str(head)] for head in sample]
     np.testing.assert_allclose(np.array(ours), timing.output.numpy(), atol=1e-3)
@@ -88,19 +95,25 @@ def exact(
     examples: Sequence[lp.Example],
     heads: Sequence[lp.Head] | None = None,
     count: int = 8,
+    at: slice | int = EVERYWHERE,
 ) -> None:
-    sweep = partial(lp.sweep_heads, model, examples, heads=heads)
+    ablate = partial(lp.scale_heads, positions=at if isinstance(at, int) else None)
+    sweep = partial(lp.sweep_heads, model, examples, heads=heads, ablate=ablate)
     ours = timed(sweep)
-    before = baseline(model, examples, "kl", ours.output, count)
-    flops = operations(sweep)
+    before = baseline(model, examples, "kl", ours.output, count, at)
     ours = min(ours, timed(sweep))
-    theirs = min(before, baseline(model, examples, "kl", ours.output, count))
-    report(name, ours, theirs, scale=len(ours.output.heads), flops=flops)
+    theirs = min(before, baseline(model, examples, "kl", ours.output, count, at))
+    report(name, ours, theirs, scale=len(ours.output.heads))
 
 
 def sweep(backend: str = "bridge") -> None:
     model = load(GPT2, backend=backend)
     exact(f"Exact sweep, gpt2 ({backend}), 32 × 16 tokens", model, prompts(model, 32, 0))
+
+
+def sweep_last() -> None:
+    model = load(GPT2)
+    exact("The same, at the last token only", model, prompts(model, 32, 0), at=-1)
 
 
 def sweep_shared() -> None:
@@ -129,7 +142,6 @@ def screen() -> None:
             ours,
             theirs,
             scale=144,
-            flops=operations(screened),
             note=f"{found} of the top 10",
         )
 

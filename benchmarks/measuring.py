@@ -1,4 +1,4 @@
-"""Time, peak memory, and the share of the machine's matrix-multiply rate."""
+"""Time, peak memory, and the machine's matrix-multiply rate."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import lens_probes as lp
 
@@ -48,24 +47,6 @@ def race(*functions: Callable[[], Any], rounds: int) -> list[Timing]:
     return [min(own) for own in timings]
 
 
-def operations(function: Callable[[], Any]) -> int:
-    """Floating-point operations in matrix products. Counting is slow, so it is a run of its own."""
-    counter = FlopCounterMode(display=False)
-    counter.mod_tracker = _NoModules()
-    with counter:
-        function()
-    return counter.get_total_flops()
-
-
-class _NoModules:
-    """The counter's own tracker hooks every module, and objects to `autograd.grad`."""
-
-    parents = frozenset({"Global"})
-
-    def __enter__(self) -> None: ...
-    def __exit__(self, *error: object) -> None: ...
-
-
 @cache
 def peak_rate() -> float:
     """Operations a second in a large float32 product: the best of 20."""
@@ -84,16 +65,14 @@ def report(
     theirs: Timing,
     *,
     scale: float = 1,
-    flops: int | None = None,
     note: str = "",
 ) -> None:
     """Print one row of the table. `scale` extends a baseline that was timed on a sample."""
-    share = "" if flops is None else f"{flops / ours.seconds / peak_rate():.0%}"
     baseline = theirs.seconds * scale
     cells = [name, f"{ours.seconds:.1f}", f"{baseline:.1f}", f"{baseline / ours.seconds:.2f}×"]
     print(
         "|",
-        " | ".join([*cells, f"{ours.peak_gb:.2f} / {theirs.peak_gb:.2f}", share, note]),
+        " | ".join([*cells, f"{ours.peak_gb:.2f} / {theirs.peak_gb:.2f}", note]),
         "|",
         flush=True,
     )

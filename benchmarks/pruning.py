@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import lens_probes as lp
-from benchmarks.measuring import load, operations, race, report
+from benchmarks.measuring import load, race, report
 from tests import literal_pruning
 
 NAME = "distilbert/distilgpt2"
@@ -43,6 +43,5 @@ def pruning() -> None:
             f"`{method}`, distilgpt2, 32 × 256 tokens",
             ours,
             theirs,
-            flops=operations(run),
             note=f"perplexity {found:.1f} / {expected:.1f}",
         )

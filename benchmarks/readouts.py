@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import lens_probes as lp
-from benchmarks.measuring import GPT2, load, operations, race, report
+from benchmarks.measuring import GPT2, load, race, report
 from lens_probes.studies.comparison import STANDARD_TASKS
 
 
@@ -43,7 +43,7 @@ def evaluate() -> None:
         atol=0.01,
     )
     note = f"lm-eval at batch size {size}"
-    report("`evaluate`, gpt2, 5 × 100 items", ours, baseline, flops=operations(run), note=note)
+    report("`evaluate`, gpt2, 5 × 100 items", ours, baseline, note=note)
 
 
 def lens() -> None:
@@ -73,4 +73,4 @@ def lens() -> None:
     run = partial(lp.logit_lens, model, ioi)
     ours, baseline = race(run, theirs, rounds=3)
     np.testing.assert_allclose(ours.output.rows["prob"], baseline.output.flatten(), atol=1e-4)
-    report("`logit_lens`, gpt2, 200 IOI prompts", ours, baseline, flops=operations(run))
+    report("`logit_lens`, gpt2, 200 IOI prompts", ours, baseline)

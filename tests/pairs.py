@@ -1,5 +1,7 @@
 """Paired prompts that have as many tokens under the tiny models' tokenizer."""
 
+from pathlib import Path
+
 import lens_probes as lp
 
 CITIES = ["Paris", "Lima", "Rome"]
@@ -34,3 +36,10 @@ def tokens_of(model, task):
         model.to_tokens(texts, prepend_bos=False)
         for texts in ([e.prompt for e in task], [e.corrupted for e in task])
     ]
+
+
+def write_pairs(path):
+    """The pairs as a CSV file, and after them one of unequal length."""
+    lines = [f"{e.prompt},{e.corrupted},{','.join(e.choices)}" for e in pairs()]
+    lines = ["clean,corrupted,answer,wrong_answer", *lines, "John went to,John went,Lima,Rome"]
+    Path(path).write_text("\n".join(lines))

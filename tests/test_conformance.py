@@ -22,6 +22,8 @@ FEATURES = {
     "edits at z": [f"{kind} z" for kind in ("scale", "mean", "layer_mean", "resample")],
     "scale at q": ["scale q"],
     "other edits at q": [f"{kind} q" for kind in ("mean", "layer_mean", "resample")],
+    "layer edits, patching": ["layers"],
+    "attention": ["attention"],
     "knockout": ["knockout"],
     "after softmax": ["after_softmax"],
     "pruning": ["magnitude", "wanda", "sparsegpt"],
@@ -158,6 +160,46 @@ def check_head_edit(model, hf, examples, kind, site):
     np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
+def check_layers(model, hf):
+    """In one condition: a patched residual stream, a patched head, and an MLP that adds nothing."""
+    pair = lp.Example("The capital of Peru is", ["Lima"], corrupted="The capital of Spain is")
+    layer = attention_layers(hf)[-1]
+    edits = [
+        lp.ablate_layers(0, site="resid", to="corrupted", positions="last"),
+        lp.patch_heads((layer, 1), positions=3),
+        lp.ablate_layers(layer, positions=[3, "last"]),
+    ]
+    found, corrupted = scores(model, [pair], edits), oracle.encode(hf, pair.corrupted)
+    resid, z = oracle.residuals(hf, corrupted), oracle.activations(hf, layer, "z", corrupted)
+
+    def patch_resid(module, args, output):
+        (output[0] if isinstance(output, tuple) else output)[0, -1] = resid[0, -1]
+
+    def silence(module, args, output):
+        old, new = (
+            x[0] if isinstance(x, tuple) else x
+            for x in (output, nothing_added(module, args, output))
+        )
+        old[..., 3:, :] = new[..., 3:, :]
+
+    with (
+        literal_pruning.blocks_of(hf)[0].register_forward_hook(patch_resid),
+        oracle.editing_z(hf, layer, lambda x: x[3, 1].copy_(z[3, 1])),
+        oracle.part(hf, layer, ("mlp", "fc2")).register_forward_hook(silence),
+    ):
+        expected = oracle.log_probs(hf, oracle.encode(hf, pair.prompt))[-1]
+    np.testing.assert_allclose(found, expected[oracle.encode(hf, " Lima")], atol=2e-4)
+
+
+def check_attention(model, hf, examples):
+    ids, layer = oracle.encode(hf, examples[1].prompt), attention_layers(hf)[-1]
+    rows = lp.attention_pattern(model, examples[1], f"{layer}.*", bos=False).rows
+    with torch.no_grad():
+        theirs = hf(torch.tensor([ids]), output_attentions=True, use_cache=False).attentions[-1][0]
+    cells = tuple(rows[column].tolist() for column in ("head", "query", "key"))
+    np.testing.assert_allclose(rows["weight"], theirs[cells], atol=1e-5)
+
+
 def check_knockout(model, hf, examples):
     layers = attention_layers(hf)[::2]
     found = scores(model, examples, lp.knockout([1, 2], layers=layers))
@@ -247,10 +289,16 @@ def test_cell(architecture, backend, feature, case, load, folder_of, examples, t
             check_pruning(model, hf, examples, tokens, case)
         elif case == "after_softmax":
             check_after_softmax(model, hf, examples, monkeypatch)
-        elif case == "fast":
-            check_fast(model, hf, examples)
+        elif case == "layers":
+            check_layers(model, hf)
         else:
-            {"knockout": check_knockout, "generation": check_generation}[case](model, hf, examples)
+            checks = {
+                "attention": check_attention,
+                "knockout": check_knockout,
+                "generation": check_generation,
+                "fast": check_fast,
+            }
+            checks[case](model, hf, examples)
 
 
 def support_table():

@@ -1,6 +1,7 @@
 """Real models against plain Hugging Face and against published figures."""
 
 import json
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -193,3 +194,62 @@ def test_the_pathway_trial_on_smollm2(data, tmp_path):
         any(words in warning for warning in result.warnings)
         for words in ("One-way flips", "shared across splits")
     )
+
+
+def test_gpt2_reads_greater_than_as_aligned_pairs():
+    task = lp.load_task("greater_than")
+    prompts = [gpt2().to_str_tokens(text) for e in task for text in (e.prompt, e.corrupted)]
+    assert {len(tokens) for tokens in prompts} == {13}
+    assert [tokens[8] for tokens in prompts[::2]] == [
+        e.prompt[slice(*e.spans["start"])] for e in task
+    ]
+    weights = lp.attention(gpt2(), task[:4], "9.1").summary().set_index("key")["value"]
+    assert weights["start"] > 0.8
+
+
+def test_attention_finds_gpt2s_induction_heads():
+    weights = lp.attention(gpt2(), lp.load_task("induction", limit=16), None).summary()
+    top = weights.query("key == 'source'").nlargest(8, "value")
+    print(top[["layer", "head", "value"]])
+    assert set(zip(top["layer"][:5], top["head"][:5], strict=True)) == {
+        (5, 1),
+        (5, 5),
+        (6, 9),
+        (7, 2),
+        (7, 10),
+    }
+
+
+@slow
+def test_the_published_ioi_circuit_keeps_most_of_the_logit_difference():
+    """Each of Wang et al.'s 26 heads is kept at one position. All else takes its template's mean."""
+    movers = "9.9 9.6 10.0 9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9 10.7 11.10"
+    kept_at = {
+        "end": f"{movers} 7.3 7.9 8.6 8.10".split(),
+        "s2": ["5.5", "5.8", "5.9", "6.9", "0.1", "0.10", "3.0"],
+        "after_s1": ["2.2", "4.11"],
+    }
+
+    def with_other_positions(example):
+        """For each class of heads, a span of all tokens but the one at which it is kept."""
+        size, (_, s1_end) = len(example.prompt), example.spans["s1"]
+        after_s1 = (s1_end, example.prompt.index(" ", s1_end + 1))
+        start, end = example.spans["s2"]
+        holes = {"end": (size - 3, size), "s2": (start - 1, end), "after_s1": after_s1}
+        spans = {
+            name: [r for r in ((0, a), (b, size)) if r[0] < r[1]] for name, (a, b) in holes.items()
+        }
+        return replace(example, spans=spans)
+
+    mean = partial(lp.mean_heads, reference=lp.load_task("ioi_abc"), per_position=True)
+    outside = mean(lp.all_but([head for heads in kept_at.values() for head in heads]))
+    edits = {
+        "at one position": [outside, *(mean(heads, positions=at) for at, heads in kept_at.items())],
+        "at all positions": outside,
+        "no head": mean(lp.all_but([])),
+    }
+    ioi = list(map(with_other_positions, lp.load_task("ioi", limit=128)))
+    summary = lp.measure(gpt2(), ioi, edits, metric="logit_diff").summary().set_index("condition")
+    kept = summary["value"] / summary.loc["clean", "value"]
+    print(summary, kept, sep="\n")
+    assert kept["at one position"] > 0.6 and abs(kept["no head"]) < 0.1

@@ -8,7 +8,9 @@ import transformers
 
 import lens_probes as lp
 from tests import tiny
+from tests.pairs import write_pairs
 
+CIRCUIT = "--swap --drop-unequal --positions -2,last --layers mlp,resid --attention --faithfulness --top 3"
 SAMPLED = "--calibration sampled --samples 4 --length 16"
 
 
@@ -45,6 +47,32 @@ def test_each_command_writes_results_and_a_report(run, folder_of, line, kind, co
     result = lp.load_result("here")
     assert (code, result.kind, result.rows["condition"].nunique()) == (0, kind, conditions)
     assert "report.html" in out and "How to repeat it" in Path("here/report.html").read_text()
+
+
+def test_heads_runs_a_whole_circuit_study(run, folder_of, load):
+    write_pairs("pairs.csv")
+    line = (
+        f"heads {folder_of('llama')} -t pairs.csv --ablation patch --metric logit_diff --out here"
+    )
+    code, _, error = run(line)
+    assert code and "example 4 of pairs" in error and "--drop-unequal" in error
+    assert "has no span 'typo'" in run(f"{line} --drop-unequal --positions typo")[2]
+    assert not Path("here/result.json").exists()
+    assert run(f"{line} {CIRCUIT}")[0] == 0
+    by_position = lp.load_result("here/heads-by-position")
+    model, scored = load("llama"), {"metric": "logit_diff", "positions": [-2, "last"]}
+    task = lp.load_task("pairs.csv", limit=4).swapped()
+    top = lp.load_result("here").heads[:3]
+    for stored, expected in [
+        (by_position, lp.sweep_heads(model, task, ablate=lp.patch_heads, heads=top, **scored)),
+        (lp.load_result("here/each-mlp"), lp.sweep_layers(model, task, to="corrupted", **scored)),
+    ]:
+        assert stored.rows["value"].tolist() == pytest.approx(
+            expected.rows["value"].tolist(), abs=1e-4
+        )
+    assert len(lp.load_result("here/attention").summary().groupby(["layer", "head"])) == 3
+    assert lp.load_result("here/faithfulness").rows["example"].nunique() == 2
+    assert lp.load_result("here/residual-stream").meta["site"] == "resid"
 
 
 def test_the_demo_and_check_run_on_any_model(run, folder_of):

@@ -12,6 +12,7 @@ import typer
 import lens_probes as lp
 from lens_probes.cli.commands import app
 from tests import tiny
+from tests.cli.test_commands import CIRCUIT
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 RECORDED = (
@@ -115,6 +116,8 @@ def mean_at_q(heads):
 def test_the_lines_here_use_every_option():
     for name, command in typer.main.get_command(app).commands.items():
         words = {*LINES[name].split(), "--dry-run"}  # That one is tested with the estimate.
+        if name == "heads":  # The steps of a circuit study really run, in test_commands.py.
+            words.update(CIRCUIT.split())
         if name in (*ANALYSES, "preview"):
             words.update(READING.split(), " ".join(CHATTING).split())
         options = [

@@ -19,6 +19,7 @@ from lens_probes.engine.runner import Runner
 from lens_probes.jobs import store, workers
 from lens_probes.jobs.pieces import even_runs
 from tests import planted
+from tests.pairs import pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The intact model", "ignore:planted")
 
@@ -208,6 +209,16 @@ def test_two_workers_give_the_single_process_rows_also_when_one_is_killed(
             model, examples, metric=lambda clean, edited, examples: edited[:, 5], **own
         ),
         lambda **own: planted.study(planted_model, planted.questions(60, "??+-"), **own),
+        lambda **own: lp.sweep_heads(
+            model,
+            pairs().swapped(),
+            ablate=lp.patch_heads,
+            positions="each",
+            batch_tokens=20,
+            **own,
+        ),
+        lambda **own: lp.sweep_layers(model, pairs(), to="corrupted", metric="prob_diff", **own),
+        lambda **own: lp.attention(model, pairs(), "2.*", {"p": lp.patch_heads("0.*")}, **own),
     ]
     with workers.cluster(workers=2) as client:
         for job in jobs:

@@ -14,6 +14,7 @@ from scipy import stats
 import lens_probes as lp
 from lens_probes.results.intervals import Z, auroc, average_share, paired_shares, student, wilson
 from lens_probes.results.metrics import METRICS
+from lens_probes.results.ratios import between
 from lens_probes.results.summary import means, perplexities
 from lens_probes.studies import angles
 
@@ -143,6 +144,20 @@ def angle_coverage(n):
     return covered(np.transpose([angles.interval(*left_vectors(n)) for _ in range(100)]), truth)
 
 
+@cache
+def share_coverage(n, spread, copies=1):
+    """Of a share of 0.3 of an effect of 1, among the draws that are not refused; and how many are."""
+    rng, (draw, question) = np.random.default_rng(0), np.indices((2000, n)).reshape(2, -1)
+    effect = rng.normal(1, spread, len(draw))
+    value = effect * rng.normal(0.3, 0.2, len(draw))
+    rows = pd.DataFrame(
+        {"draw": draw, "cluster": question, "clean": 0, "corrupted": effect, "value": value}
+    )
+    table = between(pd.concat([rows] * copies, ignore_index=True), ["draw"], "clean", "corrupted")
+    given = table.dropna()
+    return covered((given["low"], given["high"]), 0.3), 100 * (1 - len(given) / len(table))
+
+
 def tables():
     sizes = ONE_TASK | SEVERAL_TASKS
     paired = {name: [paired_coverage(n, *cell) for cell in FLIPS] for name, n in sizes.items()}
@@ -172,6 +187,11 @@ def tables():
     }
     yield markdown([f"{lost}, {gained}" for lost, gained in FLIPS], paired)
     yield markdown([f"{share} %" for share in SHARES], level)
+    shares = {
+        f"{n}": [share_coverage(n, 0.3)[0], share_coverage(n, 0.3, 5)[0], *share_coverage(n, 1.5)]
+        for n in (8, 20, 100)
+    }
+    yield markdown(["Clear effect", "The same, each five times", "Noisy effect", "Refused"], shares)
     yield markdown(["An accuracy", "A change in it", "A mean"], templates)
     yield markdown(
         ["Mean, normal", "Mean, log-normal", "Perplexity", "Its change", "Angle"], others
@@ -200,6 +220,11 @@ def test_an_accuracy_is_covered(sizes):
 @pytest.mark.parametrize("copies", COPIES)
 def test_a_change_is_covered_when_questions_repeat(copies):
     assert min(copies_coverage(COPIES[copies], *cell) for cell in FLIPS) >= 92
+
+
+@pytest.mark.parametrize("n", [8, 20, 100])
+def test_a_share_of_an_effect_is_covered(n):
+    assert min(share_coverage(n, 0.3, copies)[0] for copies in (1, 5)) >= 92
 
 
 def test_clustering_by_template_restores_the_coverage():

@@ -135,7 +135,9 @@ def test_patches_work_in_the_users_own_passes(model):
 def test_an_unequal_pair_is_shown_or_dropped_and_counted(model):
     task = lp.Task("t", [*pairs(), lp.Example("John went to", corrupted="John went")])
     lp.measure(model, task)  # Only patching needs them equal.
-    with pytest.raises(ValueError, match=r"(?s)example 4 of t has 4.*Jo\|hn\| went\| to\n.*aligned"):
+    with pytest.raises(
+        ValueError, match=r"(?s)example 4 of t has 4.*Jo\|hn\| went\| to\n.*aligned"
+    ):
         lp.sweep_heads(model, task, ablate=lp.patch_heads, bos=False)
     with pytest.warns(UserWarning, match="1 of 5 pairs were dropped"):
         aligned = task.aligned(model)

@@ -6,6 +6,7 @@ import pytest
 import lens_probes as lp
 from lens_probes.study_files.reading import read_study
 from tests import tiny
+from tests.pairs import write_pairs
 
 STUDIES = Path(__file__).parents[2] / "studies"
 STUDY = """
@@ -64,8 +65,55 @@ def test_a_mistake_in_a_study_file_names_the_key(tmp_path, old, new, words):
         read_study(tmp_path / "s.toml")
 
 
+CIRCUIT = """
+models = ["{0}"]
+[tasks]
+pairs = {{ source = "pairs.csv", swapped = true }}
+[interventions]
+rest = {{ kind = "patch_heads", heads = {{ all_but = ["1.*", "2.0"] }} }}
+mlp = {{ kind = "ablate_layers", layers = [1], to = "mean", reference = "capitals" }}
+[analyses]
+heads = {{ kind = "sweep_heads", examples = "pairs", ablate = {{ kind = "patch_heads" }}, drop_unequal = true }}
+layers = {{ kind = "sweep_layers", examples = "pairs", positions = [-2, "last"] }}
+kept = {{ kind = "measure", examples = "pairs", interventions = ["rest", "mlp"], drop_unequal = true }}
+looks = {{ kind = "attention", examples = "pairs", heads = "2.*" }}
+curve = {{ kind = "faithfulness", examples = "ioi", ranking = "heads", ablate = {{ kind = "scale_heads" }} }}
+"""
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_circuit_study_equals_the_same_calls_in_python(run, folder_of, load):
+    write_pairs("pairs.csv")
+    Path("s.toml").write_text(CIRCUIT.format(folder_of("llama")))
+    assert "Estimate:" in run("run s.toml --limit 5 --dry-run")[1]
+    results = lp.run_study("s.toml", "out", limit=5)
+    model, task = load("llama"), lp.load_task("pairs.csv").swapped()
+    sweep = lp.sweep_heads(model, task.aligned(model), ablate=lp.patch_heads)
+    edits = {
+        "rest": lp.patch_heads(lp.all_but(["1.*", "2.0"])),
+        "mlp": lp.ablate_layers(1, to="mean", reference=lp.load_task("capitals", limit=5)),
+    }
+    expected = {
+        "heads": sweep,
+        "layers": lp.sweep_layers(model, task, positions=[-2, "last"]),
+        "kept": lp.measure(model, task.aligned(model), edits),
+        "looks": lp.attention(model, task, "2.*"),
+        "curve": lp.faithfulness(model, lp.load_task("ioi", limit=5), sweep, ablate=lp.scale_heads),
+    }
+    for name, result in expected.items():
+        ours, theirs = (each.summary()["value"].tolist() for each in (results[name], result))
+        assert ours == pytest.approx(theirs, abs=1e-4, nan_ok=True), name
+    for old, new, words in [
+        ('ranking = "heads"', 'ranking = "layers"', "curve.ranking: the earlier sweep"),
+        ("all_but =", "allbut =", "Did you mean 'all_but'"),
+        ('"1.*"', '"7.*"', "'7.*' does not exist"),
+    ]:
+        Path("s.toml").write_text(CIRCUIT.format(folder_of("llama")).replace(old, new))
+        assert words in run("run s.toml")[2]
+
+
 def test_the_shipped_studies_are_valid():
-    assert [len(read_study(path)["analyses"]) for path in STUDIES.glob("*.toml")] == [1] * 6
+    assert [len(read_study(path)["analyses"]) for path in STUDIES.glob("*.toml")] == [1] * 7
 
 
 def test_the_comparison_study_runs_on_harmless_prompts(run, data, folder_of):

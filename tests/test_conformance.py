@@ -250,6 +250,8 @@ def check_generation(model, hf, examples):
 
 def check_fast(model, hf, examples):
     assert Runner(model).route([]).share == (hf.config.model_type not in NO_FAST_PATH)
+    starts_late = Runner(model).checks.starts_late()
+    assert bool(starts_late) == (hf.config.model_type not in NO_FAST_PATH), starts_late
     fast, plain = (
         lp.sweep_heads(model, examples, metric="loss", fast=own).rows["value"]
         for own in (True, False)

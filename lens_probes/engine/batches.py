@@ -74,7 +74,8 @@ class Batch:
         part.packing = self.packing.only(kept)
         part.frame = Frame(self.frame.items, self.frame.positions, part.packing)
         part.nodes = torch.searchsorted(kept, self.nodes[is_kept])
-        part.places = self.places[is_kept]
+        part.places = part.packing.place[part.nodes]
+        part.tokens = self.tokens[:, -part.packing.node.shape[1] :]
         return part
 
     def repeated(self, count: int) -> Batch:

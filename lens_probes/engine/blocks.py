@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lens_probes.models import user_hooks
-from lens_probes.models.network import Network, Stop, hidden_of
+from lens_probes.models.network import Network, Stop, Supply, hidden_of
 from lens_probes.models.packing import Packing, all_packed
 
 Block = Callable[[Tensor], Tensor]  # From the residual stream to the residual stream.
@@ -38,7 +38,7 @@ def embed(net: Network, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batc
 
 
 def capture(
-    net: Network, tokens: Int[Tensor, "batch pos"], *, keep_inputs: bool = False
+    net: Network, tokens: Int[Tensor, "batch pos"], *, keep_inputs: bool = False, **options: Any
 ) -> Captured:
     """Run the blocks, and note what the model calls each with."""
     captured = Captured([], [])
@@ -56,12 +56,20 @@ def capture(
         for block in net.blocks:
             stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
         stack.enter_context(net.blocks[-1].register_forward_hook(leave))
-        net(tokens)
+        net(tokens, **options)
     return captured
 
 
-def capture_cheaply(net: Network, tokens: Int[Tensor, "batch pos"]) -> list[Block]:
+def capture_cheaply(net: Network, tokens: Int[Tensor, "batch pos"], **options: Any) -> list[Block]:
     """Only the blocks are wanted, not their inputs, so one node can stand for the whole batch."""
     one_node = Packing(torch.zeros_like(tokens), torch.zeros(1, dtype=torch.long))
     with user_hooks.bare(net), all_packed(net, one_node):
-        return capture(net, tokens).blocks
+        return capture(net, tokens, **options).blocks
+
+
+def supplying(net: Network, shape: torch.Size, n_new: int, supply: Supply) -> dict[str, Any]:
+    """The options of a pass over a batch's last columns, with keys and values from `supply`."""
+    n_rows, width = shape
+    cache = net.new_cache(n_rows)
+    cache.redirect(width - n_new, supply)
+    return cache.arguments(torch.arange(width).repeat(n_rows, 1), n_new)

@@ -43,16 +43,18 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _FromThirdToken:
-    """A trial edit that scales all heads, and spares the first two tokens."""
+class _Scaling:
+    """A trial edit that scales all heads, from one position on."""
 
     factor: float
+    first: int
 
     def places(self, frame: Frame) -> Tensor:
-        return frame.positions >= 2
+        return frame.positions >= self.first
 
     def change(self, z: Tensor, frame: Frame) -> Tensor:
-        return torch.where(self.places(frame).to(z.device)[..., None, None], self.factor * z, z)
+        is_edited = self.places(frame)[:, -z.shape[1] :, None, None].to(z.device)
+        return torch.where(is_edited, self.factor * z, z)
 
 
 class Checks:
@@ -207,24 +209,26 @@ class Checks:
 
     def fast(self) -> Verdict:
         """Packed tokens and replayed blocks give the plain path's states, under edits too."""
-
-        def check() -> bool:
-            plans = [Plan()]
-            for layer in self.net.attention_layers[-2:][:1]:
-                plans.append(Plan((Edit(layer, "z", "halve", lambda z, _: z / 2),)))
-                plans.append(Plan((Edit(layer, "z", "negate", lambda z, _: -z),)))
-                for factor in (0.5, -1):  # These start at a later token, on clean keys and values.
-                    late = _FromThirdToken(factor)
-                    plans.append(Plan((Edit(layer, "z", late, late.change, reach=late),)))
-            fast = Replay(self.net, Batch(self._items, share=True), plans).passes(budget=100)
-            plain = plain_passes(self.net, Batch(self._items, share=False), plans)
-            in_order = sorted(fast, key=lambda ours: ours.condition)
-            return all(
-                self._close(ours.per_read(ours.final), theirs.per_read(theirs.final))
-                for ours, theirs in zip(in_order, plain, strict=True)
-            )
-
+        check = partial(self._replay_is_plain, first=0)
         return self._verdict("fast", check, "packed tokens give other activations")
+
+    def starts_late(self) -> Verdict:
+        """The same where edits start at a later token, on the clean keys and values before it."""
+        check = partial(self._replay_is_plain, first=2)
+        return self._verdict("starts_late", check, "the clean keys give other activations")
+
+    def _replay_is_plain(self, first: int) -> bool:
+        plans = [Plan()]
+        for layer in self.net.attention_layers[-2:][:1]:
+            for trial in (_Scaling(0.5, first), _Scaling(-1, first)):
+                plans.append(Plan((Edit(layer, "z", trial, trial.change, reach=trial),)))
+        replay = Replay(self.net, Batch(self._items, share=True), plans)
+        fast = replay.passes(budget=100, start_late=True)
+        plain = plain_passes(self.net, Batch(self._items, share=False), plans)
+        return all(
+            self._close(ours.per_read(ours.final), theirs.per_read(theirs.final))
+            for ours, theirs in zip(fast, plain, strict=True)
+        )
 
     def caches(self) -> Verdict:
         """Left-padded decoding with the key-value cache equals running everything again."""

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lens_probes.engine.batches import Batch
-from lens_probes.engine.blocks import Block
+from lens_probes.engine.blocks import Block, capture_cheaply, supplying
 from lens_probes.engine.grouping import PADDED_BUDGETS
 from lens_probes.engine.passes import ROWS, Pass, Recorder, Stage, final_stage
 from lens_probes.engine.plan import Plan, edited
@@ -29,17 +29,17 @@ class Setting(NamedTuple):
     """What all lanes of one batch share.
 
     Attributes:
+        blocks: Ready for the whole batch.
         inputs: Of each block, in the clean run.
-        keys: Each layer's clean keys and values.
-        blocks: The blocks, ready for a number of copies of the batch side by side.
+        keys: The clean keys and values of all nodes, by layer and role.
     """
 
     clean: Pass
     stages: Collection[Stage]
     budget: int
+    blocks: list[Block]
     inputs: list[Tensor]
-    keys: list[dict[str, Tensor]]
-    blocks: Callable[[int], list[Block]]
+    keys: Mapping[tuple[int, str], Tensor]
 
 
 class Lane:
@@ -77,7 +77,7 @@ class Lane:
             self.inputs = [resid[:, nodes.to(resid.device)] for resid in setting.inputs]
             states = {stage: rows[self.rows.to(rows.device)] for stage, rows in states.items()}
         self.recorder = Recorder(self.net, self.batch, states)
-        self.stacked = {1: self.batch}  # By the number of copies.
+        self.stacked = {1: (whole, setting.blocks)} if nodes is None else {}  # By copies.
         self.projections: dict[int, dict[str, Tensor]] = {}  # Of the layer at which passes start.
 
     def passes(self) -> Iterator[Pass]:
@@ -99,7 +99,7 @@ class Lane:
         """How many plans fit side by side. Attention sees the padded batch, so that counts too."""
         if self.setting.stages:
             return 1
-        padded = self.batch.tokens.numel() / (2 if self.rows is None else PADDED_BUDGETS)
+        padded = self.clean.batch.tokens.numel() / (2 if self.rows is None else PADDED_BUDGETS)
         return max(1, round(self.setting.budget / max(self.inputs[0].shape[1], padded)))
 
     def _first_difference(self, first: int, second: int) -> int:
@@ -148,16 +148,27 @@ class Lane:
 
     def _block(self, copies: int, member: int, layer: int, resid: Tensor) -> Tensor:
         if copies not in self.stacked:
-            self.stacked[copies] = self.batch.repeated(copies)
-        block, plan = self.setting.blocks(copies)[layer], self.plan_at[member][layer]
+            self.stacked[copies] = self._stack(copies)
+        (batch, blocks), plan = self.stacked[copies], self.plan_at[member][layer]
         projections = None if plan.weights else self.projections.get(layer)
-        known = {} if self.rows is None else self.setting.keys[layer]
-        batch, stages = self.stacked[copies], self.setting.stages
         with (
             swapped(self.net, plan.weights),
-            prepared(batch, plan, layer, self.recorder, stages, projections, known),
+            prepared(batch, plan, layer, self.recorder, self.setting.stages, projections),
         ):
-            return block(resid)
+            return blocks[layer](resid)
+
+    def _stack(self, copies: int) -> tuple[Batch, list[Block]]:
+        """The lane's batch several times side by side, and blocks that are ready for it."""
+        batch, clean_keys, options = self.batch.repeated(copies), self.setting.keys, {}
+        packing = batch.packing
+        assert packing is not None
+
+        def supply(layer: int, role: str, values: Tensor) -> Tensor:
+            return packing.complete(values, clean_keys[layer, role])
+
+        if packing.with_past is not None:
+            options = supplying(self.net, packing.with_past.shape, batch.tokens.shape[1], supply)
+        return batch, capture_cheaply(self.net, batch.tokens, **options)
 
 
 @contextmanager
@@ -167,10 +178,9 @@ def prepared(
     layer: int,
     recorder: Recorder,
     stages: Collection[Stage],
-    projections: dict[str, Tensor] | None,
-    known: Mapping[str, Tensor] = {},
+    projections: dict[str, Tensor] | None = None,
 ) -> Iterator[None]:
-    """Attach all that one block needs. The last two arguments are those of `packed`."""
+    """Attach all that one block needs. `projections` is as in `packed`."""
     assert batch.packing is not None
     net = recorder.net
     # In the last block only the read tokens matter, unless a hook inside it needs every token.
@@ -184,6 +194,6 @@ def prepared(
     with (
         edited(net, plan, lambda: batch.frame),
         recorder.recording(stage for stage in stages if stage.layer == layer),
-        packed(net, layer, batch.packing, needed=needed, projections=projections, known=known),
+        packed(net, layer, batch.packing, needed=needed, projections=projections),
     ):
         yield

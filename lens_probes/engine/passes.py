@@ -101,7 +101,7 @@ class Recorder:
     def keep(self, stage: Stage, values: Tensor) -> None:
         if stage.site == "pattern":  # From [batch, head, query, key] to [row, head, key].
             places, width = self.batch.places.to(values.device), self.batch.tokens.shape[1]
-            by_head = values.reshape(-1, self.net.n_heads, width, width)
+            by_head = values.reshape(len(self.batch.tokens), self.net.n_heads, width, -1)
             self._states[stage] = by_head[places // width, :, places % width]
             return
         if stage.site in ("q", "z"):  # Attention always sees the padded batch.

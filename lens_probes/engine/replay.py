@@ -16,7 +16,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lens_probes.engine.batches import Batch
-from lens_probes.engine.blocks import Block, capture, capture_cheaply
+from lens_probes.engine.blocks import capture, supplying
 from lens_probes.engine.lanes import Lane, Setting, prepared
 from lens_probes.engine.passes import Pass, Recorder, Stage, final_stage
 from lens_probes.engine.plan import Plan, Reach
@@ -38,10 +38,10 @@ class Replay:
         assert batch.packing is not None
         self.net, self.batch, self.plans, self.stages = net, batch, plans, stages
         self.packing = batch.packing
-        self._blocks: dict[int, list[Block]] = {}  # By the number of copies side by side.
 
-    def passes(self, budget: int) -> Iterator[Pass]:
-        lanes = self._lanes()
+    def passes(self, budget: int, *, start_late: bool = False) -> Iterator[Pass]:
+        """Without `start_late`, every plan runs on all tokens."""
+        lanes = self._lanes(start_late)
         is_partial = any(lanes)  # Neither None, for all nodes, nor empty.
         setting = self._run_clean(budget, keep_keys=is_partial)
         clean = setting.clean
@@ -53,7 +53,7 @@ class Replay:
             members = {member: self.plans[member] for member in [0, *lanes[nodes]]}
             yield from Lane(setting, members, _as_tensor(nodes)).passes()
 
-    def _lanes(self) -> dict[Nodes, list[int]]:
+    def _lanes(self, start_late: bool) -> dict[Nodes, list[int]]:
         """The plans after the clean one, by the nodes that they can change."""
         reached_by = cache(self._reached)
         # An edit's reach is stated for the untouched model.
@@ -61,7 +61,7 @@ class Replay:
         lanes: dict[Nodes, list[int]] = {}
         for index, plan in enumerate(self.plans[1:], 1):
             reaches: frozenset[Hashable] = frozenset(edit.reach for edit in plan.edits)
-            is_limited = is_untouched and not plan.weights and None not in reaches
+            is_limited = start_late and is_untouched and not plan.weights and None not in reaches
             lanes.setdefault(reached_by(reaches) if is_limited else None, []).append(index)
         return lanes
 
@@ -79,33 +79,25 @@ class Replay:
 
     def _run_clean(self, budget: int, *, keep_keys: bool) -> Setting:
         """Through the model's own forward pass, which shows what each block is called with."""
-        net, plan, recorder = self.net, self.plans[0], Recorder(self.net, self.batch)
-        keys: list[dict[str, Tensor]] = [_WithoutQueries() for _ in net.blocks]
+        net, batch, plan = self.net, self.batch, self.plans[0]
+        recorder = Recorder(net, batch)
+        keys: dict[tuple[int, str], Tensor] = {}
+
+        def keep(layer: int, role: str, values: Tensor) -> Tensor:
+            if (layer, role) not in keys:  # Later plans run through the same blocks.
+                keys[layer, role] = self.packing.gather(values)[0]
+            return values
+
+        shape = batch.tokens.shape
+        options = supplying(net, shape, shape[1], keep) if keep_keys else {}
         with swapped(net, plan.weights, park=True), ExitStack() as stack:
             stack.enter_context(packed_input(net, self.packing))
             for layer in range(net.n_layers):
-                keep = keys[layer] if keep_keys else None
-                stack.enter_context(
-                    prepared(self.batch, plan.at(layer), layer, recorder, self.stages, keep)
-                )
+                stack.enter_context(prepared(batch, plan.at(layer), layer, recorder, self.stages))
             stack.enter_context(recorder.recording([final_stage(net)]))
-            captured = capture(net, self.batch.tokens, keep_inputs=len(self.plans) > 1)
-        self._blocks[1] = captured.blocks
-        clean = Pass(net, self.batch, 0, recorder.states(self.stages))
-        return Setting(clean, self.stages, budget, captured.inputs, keys, self._blocks_for)
-
-    def _blocks_for(self, copies: int) -> list[Block]:
-        if copies not in self._blocks:
-            self._blocks[copies] = capture_cheaply(self.net, self.batch.tokens.repeat(copies, 1))
-        return self._blocks[copies]
-
-
-class _WithoutQueries(dict[str, Tensor]):
-    """Keeps a layer's keys and values. Later plans need no clean queries."""
-
-    def __setitem__(self, role: str, values: Tensor) -> None:
-        if role != "q":
-            super().__setitem__(role, values)
+            captured = capture(net, batch.tokens, keep_inputs=len(self.plans) > 1, **options)
+        clean = Pass(net, batch, 0, recorder.states(self.stages))
+        return Setting(clean, self.stages, budget, captured.blocks, captured.inputs, keys)
 
 
 def _as_tensor(nodes: Nodes) -> Int[Tensor, "node"] | None:

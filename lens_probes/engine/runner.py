@@ -82,11 +82,13 @@ class Route(NamedTuple):
         pad: Rows of different lengths may share a batch. Not so for a user's hook, which
             expects `[:, -1]` to be the last token, and the examples in their order.
         own_head: Run the model's own output head, since ours would miss a hook or a step.
+        start_late: Start each plan at its first edited token.
     """
 
     share: bool
     pad: bool
     own_head: bool
+    start_late: bool
 
 
 class Runner:
@@ -169,7 +171,9 @@ class Runner:
                 stacklevel=2,
             )
             share = False
-        return Route(share, share or not (names or torch_hooks), own_head)
+        has_reach = any(edit.reach is not None for plan in plans[1:] for edit in plan.edits)
+        start_late = share and has_reach and bool(self.checks.starts_late())
+        return Route(share, share or not (names or torch_hooks), own_head, start_late)
 
     def measure(
         self,
@@ -212,7 +216,7 @@ class Runner:
             batch = Batch(batch_items, markers, share=route.share)
             item_of_read = [batch_items[index] for index in batch.read_item.tolist()]
             readings: dict[int, T] = {}
-            for this_pass in self.passes(batch, plans, stages, own_head=route.own_head):
+            for this_pass in self.passes(batch, plans, route, stages):
                 if this_pass.equals_clean:
                     readings[this_pass.condition] = readings[0]
                 else:
@@ -225,16 +229,12 @@ class Runner:
             yield from self.batches(items, work, share=route.share, pad=route.pad)
 
     def passes(
-        self,
-        batch: Batch,
-        plans: Sequence[Plan],
-        stages: Collection[Stage] = (),
-        *,
-        own_head: bool = False,
+        self, batch: Batch, plans: Sequence[Plan], route: Route, stages: Collection[Stage] = ()
     ) -> Iterator[Pass]:
         if batch.packing is None:
-            return plain_passes(self.net, batch, plans, stages, own_head=own_head)
-        return Replay(self.net, batch, plans, stages).passes(self.budget)
+            return plain_passes(self.net, batch, plans, stages, own_head=route.own_head)
+        replay = Replay(self.net, batch, plans, stages)
+        return replay.passes(self.budget, start_late=route.start_late)
 
     def batches(
         self,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lens_probes.models import careful_loading
 from lens_probes.models.matrices import ATTENTION_ROLES, Slot
-from lens_probes.models.network import Feed, Layout, Model, Network
+from lens_probes.models.network import Feed, Layout, Model, Network, Supply
 
 
 class Bridge(Network):
@@ -159,7 +159,7 @@ class _Cache:
     def __init__(self, net: Bridge) -> None:
         from transformers import DynamicCache
 
-        self.store, self.device = DynamicCache(), net.device
+        self.store, self.device, self.n_layers = DynamicCache(), net.device, net.n_layers
         forward = net.model.original_model.forward
         self.takes_positions = "position_ids" in inspect.signature(forward).parameters
 
@@ -173,6 +173,17 @@ class _Cache:
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         self.store.batch_select_indices(rows)
+
+    def redirect(self, n_past: int, supply: Supply) -> None:
+        placeholder = torch.zeros(1, 1, n_past, 1)
+        for layer in range(self.n_layers if n_past else 0):
+            self.store.update(placeholder, placeholder, layer)
+
+        def update(keys: Tensor, values: Tensor, layer: int, *_: Any) -> tuple[Tensor, ...]:
+            new = {"k": keys.transpose(1, 2), "v": values.transpose(1, 2)}
+            return tuple(supply(layer, role, new[role]).transpose(1, 2) for role in "kv")
+
+        self.store.update = update
 
 
 def load(name: str, hub: dict[str, Any], **placement: Any) -> Model:

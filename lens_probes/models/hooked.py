@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from lens_probes.models import careful_loading
 from lens_probes.models.matrices import ATTENTION_ROLES, Slot
-from lens_probes.models.network import Feed, Layout, Model, Network
+from lens_probes.models.network import Feed, Layout, Model, Network, Supply
 
 # A HookedTransformer has forgotten which matrices its checkpoint fused.
 _FUSED = {
@@ -158,6 +159,17 @@ class _Cache:
         self.store.previous_attention_mask = self.store.previous_attention_mask[rows]
         for entry in self.store.entries:
             entry.past_keys, entry.past_values = entry.past_keys[rows], entry.past_values[rows]
+
+    def redirect(self, n_past: int, supply: Supply) -> None:
+        def append(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            return supply(layer, "k", keys), supply(layer, "v", values)
+
+        mask = self.store.previous_attention_mask
+        self.store.previous_attention_mask = mask.new_ones(len(mask), n_past)
+        for layer, entry in enumerate(self.store.entries):
+            n_rows, _, *heads = entry.past_keys.shape
+            entry.past_keys = entry.past_keys.new_zeros(()).expand(n_rows, n_past, *heads)
+            entry.append = partial(append, layer)
 
 
 def load(name: str, hub: dict[str, Any], *, dtype: torch.dtype, device: str) -> Model:

@@ -23,6 +23,9 @@ Model = Any  # A HookedTransformer or a TransformerBridge. TransformerLens 4 has
 Hook = tuple[str, Callable[..., Any]]
 Feed = Callable[[str, Tensor], Tensor]  # From a role and attention's input to that role's input.
 
+# From a layer, "k" or "v", and those of the new tokens, to those of all: [batch, pos, head, d_head].
+Supply = Callable[[int, str, Tensor], Tensor]
+
 # Our short name for each place in a block, and TransformerLens's.
 SITES = {
     "pre": "hook_resid_pre",
@@ -61,6 +64,9 @@ class KeyValueCache(Protocol):
 
     def keep(self, rows: Int[Tensor, "kept"]) -> None:
         """Drop all other rows of the batch."""
+
+    def redirect(self, n_past: int, supply: Supply) -> None:
+        """Store nothing. Pretend to hold `n_past` columns, and let `supply` give all that is read."""
 
 
 class Network(ABC):

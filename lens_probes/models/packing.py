@@ -8,9 +8,10 @@ before the output projection. Rotary angles, ALiBi and sliding windows stay the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,43 +28,64 @@ class Packing:
     Attributes:
         node: Which node fills each place of the padded batch.
         place: For each node, one place where it sits, as an index into the flattened batch.
-
-    A packing may leave out tokens whose keys and values are known. The numbers in `node` then go
-    on past the last node, and count those tokens.
+        with_past: Only for a part of a batch, which `only` makes. It is `node` for all columns,
+            those before the part too. Numbers past the part's last node count the whole batch's.
     """
 
     node: Int[Tensor, "batch pos"]
     place: Int[Tensor, "node"]
+    with_past: Int[Tensor, "batch key"] | None = None
 
-    def spread(
-        self, values: Float[Tensor, "1 node ..."], known: Float[Tensor, "1 token ..."] | None = None
-    ) -> Float[Tensor, "batch pos ..."]:
-        """Without `known`, a token that is left out gets some node's values. Nothing reads them."""
-        if known is not None:
-            values = torch.cat([values, known], dim=1)
-        if len(self.place) < self.node.numel():
-            rows = self.node.flatten().clamp(max=values.shape[1] - 1)
-            values = values[0].index_select(0, rows.to(values.device))[None]
+    def spread(self, values: Float[Tensor, "1 node ..."]) -> Float[Tensor, "batch pos ..."]:
+        if not self._is_identity:
+            values = values[0].index_select(0, self.node.flatten().to(values.device))[None]
         return values[0].unflatten(0, tuple(self.node.shape))
-
-    def only(self, kept: Int[Tensor, "kept"]) -> Packing:
-        """With just these nodes. All of this packing's nodes are then the known tokens."""
-        number = torch.arange(len(self.place)) + len(kept)
-        number[kept] = torch.arange(len(kept))
-        return Packing(number[self.node], self.place[kept])
-
-    def repeated(self, count: int) -> Packing:
-        """For several copies of the batch, which share the known tokens and no others."""
-        n_nodes, copy = len(self.place), torch.arange(count)
-        shift = torch.where(self.node < n_nodes, copy[:, None, None], count - 1) * n_nodes
-        places = self.place + copy[:, None] * self.node.numel()
-        return Packing((self.node + shift).flatten(0, 1), places.flatten())
 
     def gather(self, values: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "1 node ..."]:
         values = values.flatten(0, 1)
-        if len(self.place) < self.node.numel():
+        if not self._is_identity:
             values = values.index_select(0, self.place.to(values.device))
         return values[None]
+
+    def only(self, kept: Int[Tensor, "kept"]) -> Packing:
+        """These nodes alone, in the columns from the first of them on.
+
+        The places of other nodes in those columns get node 0. What they compute is never read.
+        """
+        number = torch.arange(len(self.place)) + len(kept)
+        number[kept] = torch.arange(len(kept))
+        with_past, width = number[self.node], self.node.shape[1]
+        row, column = self.place[kept] // width, self.place[kept] % width
+        first = int(column.min())
+        node = with_past.where(with_past < len(kept), 0)[:, first:]
+        return Packing(node, row * (width - first) + column - first, with_past)
+
+    def complete(
+        self, values: Float[Tensor, "batch pos head d"], known: Float[Tensor, "node head d"]
+    ) -> Float[Tensor, "batch key head d"]:
+        """A part's keys or values in all columns. `known` has those of the whole batch's nodes."""
+        assert self.with_past is not None
+        table, n_heads = torch.cat([self.gather(values)[0], known]), known.shape[1]
+        # Attention wants each head's keys side by side in memory, and would otherwise copy them.
+        rows = self.with_past[:, None] * n_heads + torch.arange(n_heads)[:, None]
+        by_head = table.flatten(0, 1).index_select(0, rows.flatten().to(table.device))
+        return by_head.unflatten(0, tuple(rows.shape)).transpose(1, 2)
+
+    def repeated(self, count: int) -> Packing:
+        """For several copies of the batch, which share no node."""
+        n_nodes, copy = len(self.place), torch.arange(count)[:, None]
+
+        def stacked(numbers: Tensor) -> Tensor:
+            shift = torch.where(numbers < n_nodes, copy[:, None], count - 1) * n_nodes
+            return (numbers + shift).flatten(0, 1)
+
+        with_past = None if self.with_past is None else stacked(self.with_past)
+        places = self.place + copy * self.node.numel()
+        return Packing(stacked(self.node), places.flatten(), with_past)
+
+    @cached_property
+    def _is_identity(self) -> bool:
+        return torch.equal(self.place, torch.arange(self.node.numel()))
 
 
 @contextmanager
@@ -74,7 +96,6 @@ def packed(
     *,
     needed: Int[Tensor, "row"] | None = None,
     projections: dict[str, Tensor] | None = None,
-    known: Mapping[str, Tensor] = {},
 ) -> Iterator[None]:
     """Let one block take and return `[1, node, d_model]`. Enter it after attaching any edits.
 
@@ -83,7 +104,6 @@ def packed(
             but skip the query, the output projection and the MLP.
         projections: Queries, keys and values from an earlier call on the same input, which are
             then not computed again; or an empty dict, to be filled for a later call.
-        known: The keys and values of the tokens that the packing leaves out.
     """
     earlier = dict(projections or {})
 
@@ -111,7 +131,7 @@ def packed(
             values = widen(values)
         if projections is not None:
             projections[role] = values
-        return packing.spread(values, known.get(role))
+        return packing.spread(values)
 
     def widen_output(module: nn.Module, args: Any, output: Any) -> Any:
         return widen(output) if isinstance(output, Tensor) else (widen(output[0]), *output[1:])

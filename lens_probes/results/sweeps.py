@@ -95,7 +95,8 @@ def names(cells: pd.DataFrame) -> np.ndarray:
         "L" + layers + "H" + cells["head"].astype(str) if "head" in cells else "layer " + layers
     )
     if "position" in cells:
-        labels += " at position " + cells["position"].astype(str)
+        is_index = pd.api.types.is_integer_dtype(cells["position"])
+        labels += (" at position " if is_index else " at ") + cells["position"].astype(str)
     return labels.to_numpy()
 
 

@@ -88,6 +88,9 @@ def _features(runner: Runner) -> dict[str, Callable[[], Any]]:
         "key-value cache": lambda: _require(
             runner.checks.caches(), "Generation falls back to running every token again"
         ),
+        "starting at the first edited token": lambda: _require(
+            runner.checks.starts_late(), "Edits at positions run on all tokens"
+        ),
         "fast path": lambda: _require(
             runner.checks.fast(), "Readouts fall back to plain padded batches"
         ),

@@ -9,10 +9,13 @@ from lens_probes.results.charts import curves
 from lens_probes.results.kind import Kind, Plot
 from lens_probes.results.summary import effects, share_doubts
 
+_MOST_CURVES = 3  # More positions make a heat map.
+
 
 def _draw(plot: Plot) -> go.Figure:
     summary = plot.summary
-    if "position" in summary and plot.by != "position":
+    has_positions = "position" in summary
+    if has_positions and summary["position"].nunique() > _MOST_CURVES and plot.by != "position":
         return sweeps.position_map(plot, summary.assign(name=summary["layer"]), "Layer")
     column, title = sweeps.shown(plot)
     table = summary.assign(
@@ -21,7 +24,8 @@ def _draw(plot: Plot) -> go.Figure:
         high=summary[f"{column}_high"],
         site=plot.result.meta.get("site", "ablated"),
     )
-    return curves(table, "layer", ("Layer", title), colour="site", by=[plot.by, "model"])
+    colour = "position" if has_positions else "site"
+    return curves(table, "layer", ("Layer", title), colour=colour, by=[plot.by, "model"])
 
 
 KIND = Kind(

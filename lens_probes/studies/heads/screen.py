@@ -54,7 +54,7 @@ def slopes(
     def work(batch_items: list[Item]) -> tuple[Tensor, Tensor]:
         clean_log_probs = None
         if from_clean and objective in ("kl", "output"):
-            (clean,) = runner.passes(Batch(batch_items, share=route.share), [Plan()])
+            (clean,) = runner.passes(Batch(batch_items, share=route.share), [Plan()], route)
             clean_log_probs = clean.per_read(clean.log_probs)
         batch = Batch(batch_items, share=route.share, apart=True)
         with traced(net, batch, plans[0], [*stages_at("z", layers), last]) as trace:

@@ -25,6 +25,16 @@ from lens_probes.models.weights import swapped
 States = dict[tuple[str, int], Tensor]
 
 
+class Reached(NamedTuple):
+    """The nodes that some edits act on, and those that they can change: these and all later ones."""
+
+    edited: tuple[int, ...]
+    changed: tuple[int, ...]
+
+
+NOTHING = Reached((), ())
+
+
 class Setting(NamedTuple):
     """What all lanes of one batch share.
 
@@ -51,11 +61,11 @@ class Lane:
 
     Args:
         plans: By their index, with the clean plan 0 first.
-        nodes: The nodes to compute. None means all.
+        reached: The nodes to compute. None means all.
     """
 
     def __init__(
-        self, setting: Setting, plans: Mapping[int, Plan], nodes: Int[Tensor, "node"] | None
+        self, setting: Setting, plans: Mapping[int, Plan], reached: Reached | None
     ) -> None:
         self.setting, self.clean, self.net = setting, setting.clean, setting.clean.net
         self.layers = range(self.net.n_layers)
@@ -69,16 +79,22 @@ class Lane:
         whole = self.clean.batch
         self.batch, self.inputs, states = whole, setting.inputs, self.clean.states
         self.rows = None  # The rows of a pass that this lane computes, unless it computes all.
-        if nodes is not None:
+        self.edited = None  # Which of its nodes are edited, if that is at most half of them.
+        if reached is not None:
+            nodes = torch.tensor(reached.changed)
+            if 2 * len(reached.edited) <= len(nodes):
+                self.edited = torch.searchsorted(nodes, torch.tensor(reached.edited))
             self.batch, self.rows = (
                 whole.only(nodes),
                 torch.isin(whole.nodes, nodes).nonzero()[:, 0],
             )
             self.inputs = [resid[:, nodes.to(resid.device)] for resid in setting.inputs]
             states = {stage: rows[self.rows.to(rows.device)] for stage, rows in states.items()}
+        self.clean_inputs = [] if self.edited is None else list(self.inputs)
         self.recorder = Recorder(self.net, self.batch, states)
-        self.stacked = {1: (whole, setting.blocks)} if nodes is None else {}  # By copies.
-        self.projections: dict[int, dict[str, Tensor]] = {}  # Of the layer at which passes start.
+        self.stacked = {1: (whole, setting.blocks)} if reached is None else {}  # By copies.
+        # Of the layer at which passes start, by that layer and whether all nodes have queries.
+        self.projections: dict[tuple[int, bool], dict[str, Tensor]] = {}
 
     def passes(self) -> Iterator[Pass]:
         net, previous, finals = self.net, 0, [self.clean.final]
@@ -123,8 +139,9 @@ class Lane:
 
     def _run(self, members: list[int], start: int) -> list[Float[Tensor, "row d_model"]]:
         """The last block's output at the read tokens, for each member."""
-        self.projections = {start: self.projections.get(start, {})}
-        first_outputs = [self._block(1, member, start, self.inputs[start]) for member in members]
+        keys = ((start, True), (start, False))
+        self.projections = {key: self.projections.get(key, {}) for key in keys}
+        first_outputs = [self._first_block(member, start) for member in members]
         resid = torch.cat(first_outputs, dim=1)
         del first_outputs, self.inputs[start + 1 :]
         for layer in self.layers[start + 1 :]:
@@ -132,6 +149,23 @@ class Lane:
             resid = self._block(len(members), members[0], layer, resid)
         by_member = resid[0].unflatten(0, (len(members), -1))[:, self.batch.nodes.to(resid.device)]
         return [self._all_rows(final_stage(self.net), final) for final in by_member]
+
+    def _first_block(self, member: int, layer: int) -> Tensor:
+        """In a plan's first edited layer, only the edited tokens differ from the clean run."""
+        if (
+            self.edited is None
+            or layer != self._first_difference(0, member)
+            or layer == self.layers[-1]
+            or self.setting.stages
+            or _needs_all_tokens(self.plan_at[member][layer])
+        ):
+            return self._block(1, member, layer, self.inputs[layer])
+        output = self._block(1, member, layer, self.inputs[layer], self.edited)
+        clean, edited = (
+            self.clean_inputs[layer + 1].to(output.device),
+            self.edited.to(output.device),
+        )
+        return clean.index_copy(1, edited, output[:, edited])
 
     def _all_rows(self, stage: Stage, computed: Tensor) -> Tensor:
         """The rows that were not computed are those of the clean run."""
@@ -146,14 +180,16 @@ class Lane:
         all_logits = cache(lambda: self.net.unembed(torch.cat(finals)).chunk(len(finals)))
         return [partial(lambda index: all_logits()[index], i) for i in range(len(finals))]
 
-    def _block(self, copies: int, member: int, layer: int, resid: Tensor) -> Tensor:
+    def _block(
+        self, copies: int, member: int, layer: int, resid: Tensor, needed: Tensor | None = None
+    ) -> Tensor:
         if copies not in self.stacked:
             self.stacked[copies] = self._stack(copies)
         (batch, blocks), plan = self.stacked[copies], self.plan_at[member][layer]
-        projections = None if plan.weights else self.projections.get(layer)
+        projections = None if plan.weights else self.projections.get((layer, needed is None))
         with (
-            swapped(self.net, plan.weights),
-            prepared(batch, plan, layer, self.recorder, self.setting.stages, projections),
+            swapped(self.net, plan.weights, keep=True),
+            prepared(batch, plan, layer, self.recorder, self.setting.stages, projections, needed),
         ):
             return blocks[layer](resid)
 
@@ -179,8 +215,9 @@ def prepared(
     recorder: Recorder,
     stages: Collection[Stage],
     projections: dict[str, Tensor] | None = None,
+    needed: Int[Tensor, "row"] | None = None,
 ) -> Iterator[None]:
-    """Attach all that one block needs. `projections` is as in `packed`."""
+    """Attach all that one block needs. The last two arguments are as in `packed`."""
     assert batch.packing is not None
     net = recorder.net
     # In the last block only the read tokens matter, unless a hook inside it needs every token.
@@ -188,12 +225,18 @@ def prepared(
         layer == net.n_layers - 1
         and 2 * len(batch.nodes) < len(batch.packing.place)
         and all(stage.site in ("post", "z", "q", "pattern") for stage in stages)
-        and not any(edit.site in STREAM_SITES for edit in plan.edits)
+        and not _needs_all_tokens(plan)
     )
-    needed = batch.nodes if can_trim else None
+    if can_trim:
+        needed = batch.nodes
     with (
         edited(net, plan, lambda: batch.frame),
         recorder.recording(stage for stage in stages if stage.layer == layer),
         packed(net, layer, batch.packing, needed=needed, projections=projections),
     ):
         yield
+
+
+def _needs_all_tokens(plan: Plan) -> bool:
+    """An edit of the MLP's or attention's output expects a row for every node."""
+    return any(edit.site in STREAM_SITES for edit in plan.edits)

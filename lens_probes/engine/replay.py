@@ -12,12 +12,11 @@ from contextlib import ExitStack
 from functools import cache
 
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.blocks import capture, supplying
-from lens_probes.engine.lanes import Lane, Setting, prepared
+from lens_probes.engine.lanes import NOTHING, Lane, Reached, Setting, prepared
 from lens_probes.engine.passes import Pass, Recorder, Stage, final_stage
 from lens_probes.engine.plan import Plan, Reach
 from lens_probes.models.network import Network
@@ -26,7 +25,6 @@ from lens_probes.models.weights import swapped
 
 # A plan that reaches more than this share of the tokens runs on all, beside the other such plans.
 _NEARLY_ALL = 0.9
-Nodes = tuple[int, ...] | None  # None stands for all.
 
 
 class Replay:
@@ -42,31 +40,30 @@ class Replay:
     def passes(self, budget: int, *, start_late: bool = False) -> Iterator[Pass]:
         """Without `start_late`, every plan runs on all tokens."""
         lanes = self._lanes(start_late)
-        is_partial = any(lanes)  # Neither None, for all nodes, nor empty.
+        is_partial = not lanes.keys() <= {None, NOTHING}
         setting = self._run_clean(budget, keep_keys=is_partial)
         clean = setting.clean
         yield clean
-        for member in lanes.pop((), []):
+        for member in lanes.pop(NOTHING, []):
             yield Pass(self.net, self.batch, member, clean.states, clean, self.net.n_layers)
         # The lane of all nodes overwrites the clean inputs of the blocks, so it comes last.
-        for nodes in sorted(lanes, key=lambda nodes: nodes is None):
-            members = {member: self.plans[member] for member in [0, *lanes[nodes]]}
-            yield from Lane(setting, members, _as_tensor(nodes)).passes()
+        for reached in sorted(lanes, key=lambda reached: reached is None):
+            members = {member: self.plans[member] for member in [0, *lanes[reached]]}
+            yield from Lane(setting, members, reached).passes()
 
-    def _lanes(self, start_late: bool) -> dict[Nodes, list[int]]:
-        """The plans after the clean one, by the nodes that they can change."""
+    def _lanes(self, start_late: bool) -> dict[Reached | None, list[int]]:
+        """The plans after the clean one, by the nodes that they can change. None stands for all."""
         reached_by = cache(self._reached)
         # An edit's reach is stated for the untouched model.
         is_untouched = not (self.plans[0].edits or self.plans[0].weights)
-        lanes: dict[Nodes, list[int]] = {}
+        lanes: dict[Reached | None, list[int]] = {}
         for index, plan in enumerate(self.plans[1:], 1):
             reaches: frozenset[Hashable] = frozenset(edit.reach for edit in plan.edits)
             is_limited = start_late and is_untouched and not plan.weights and None not in reaches
             lanes.setdefault(reached_by(reaches) if is_limited else None, []).append(index)
         return lanes
 
-    def _reached(self, reaches: frozenset[Reach]) -> Nodes:
-        """The edited tokens, and all that follow them."""
+    def _reached(self, reaches: frozenset[Reach]) -> Reached | None:
         frame = self.batch.frame
         is_edited = torch.zeros_like(frame.positions, dtype=torch.bool)
         for reach in reaches:
@@ -75,7 +72,10 @@ class Replay:
         nodes = self.packing.node[can_change].unique()
         if len(nodes) > _NEARLY_ALL * len(self.packing.place):
             return None
-        return tuple(nodes.tolist()) if torch.isin(self.batch.nodes, nodes).any() else ()
+        if not torch.isin(self.batch.nodes, nodes).any():
+            return NOTHING
+        edited = self.packing.node[is_edited & can_change].unique()
+        return Reached(tuple(edited.tolist()), tuple(nodes.tolist()))
 
     def _run_clean(self, budget: int, *, keep_keys: bool) -> Setting:
         """Through the model's own forward pass, which shows what each block is called with."""
@@ -90,7 +90,7 @@ class Replay:
 
         shape = batch.tokens.shape
         options = supplying(net, shape, shape[1], keep) if keep_keys else {}
-        with swapped(net, plan.weights, park=True), ExitStack() as stack:
+        with swapped(net, plan.weights, park=True, keep=True), ExitStack() as stack:
             stack.enter_context(packed_input(net, self.packing))
             for layer in range(net.n_layers):
                 stack.enter_context(prepared(batch, plan.at(layer), layer, recorder, self.stages))
@@ -98,7 +98,3 @@ class Replay:
             captured = capture(net, batch.tokens, keep_inputs=len(self.plans) > 1, **options)
         clean = Pass(net, batch, 0, recorder.states(self.stages))
         return Setting(clean, self.stages, budget, captured.blocks, captured.inputs, keys)
-
-
-def _as_tensor(nodes: Nodes) -> Int[Tensor, "node"] | None:
-    return None if nodes is None else torch.tensor(nodes)

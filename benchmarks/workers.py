@@ -13,7 +13,7 @@ import torch
 import lens_probes as lp
 from benchmarks.heads import prompts
 from benchmarks.measuring import GPT2, load, timed
-from lens_probes.jobs.workers import cluster
+from lens_probes.jobs.clusters import cluster
 
 ROUNDS = 2
 

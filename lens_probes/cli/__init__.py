@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 import warnings
@@ -11,6 +12,9 @@ from lens_probes.cli.commands import app
 
 def main() -> None:
     """Run the command. An error is one line and a non-zero exit, unless LENS_PROBES_DEBUG is set."""
+    for stream in (sys.stdout, sys.stderr):  # Redirected on Windows, they could not encode Δ.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     warnings.simplefilter("ignore")
     warnings.filterwarnings("default", category=UserWarning, module="lens_probes")
     warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"

@@ -9,6 +9,7 @@ from typer import Option
 import lens_probes as lp
 from lens_probes.cli import checks, heads, readouts, running, studies
 from lens_probes.cli import options as o
+from lens_probes.cli.groups import Loading
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -33,7 +34,7 @@ def demo(
 
     folder = out or Path("out", "demo")
     running.check_output(folder, demo.HEADINGS[1:])
-    running.write(demo.demo(lp.load_model(model, device=device)), folder, f"lens_probes on {model}")
+    running.write(demo.demo(Loading(device=device).load(model)), folder, f"lens_probes on {model}")
 
 
 app.command()(checks.check)

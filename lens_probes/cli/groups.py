@@ -25,6 +25,7 @@ class Reading:
     encoding: o.Encoding = None
     split: o.Split = None
     answer_format: o.AnswerFormat = None
+    seed: o.Seed = None
 
     def tasks(self, texts: Iterable[str], limit: int | None) -> list[Any]:
         """Load what --task lists."""
@@ -41,6 +42,7 @@ class Reading:
             "encoding": self.encoding,
             "split": self.split,
             "answer_format": self.answer_format,
+            "seed": self.seed,
         }
         return [lp.load_task(source, limit=limit, **options) for source in sources]
 
@@ -115,9 +117,10 @@ class Loading:
     dtype: o.Dtype = None
 
     def load(self, name: str) -> Any:
+        from lens_probes.models.loading import placement_for
+
         options: dict[str, Any] = {"backend": self.backend, "dtype": self.dtype}
-        options["device_map" if self.device == "auto" else "device"] = self.device
-        return lp.load_model(name, **options)
+        return lp.load_model(name, **options, **placement_for(self.device))
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:

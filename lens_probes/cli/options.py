@@ -57,6 +57,9 @@ Encoding = Annotated[str | None, _in_data(help="A file's encoding, if it is not 
 Split = Annotated[
     str | None, _in_data(help="A named task's split, a sheet, or a key of a JSON file.")
 ]
+Seed = Annotated[
+    int | None, _in_data(min=0, help="Shuffle the examples, so that --limit takes a random sample.")
+]
 AnswerFormat = Annotated[
     str | None, _in_data(help="How answers name their choice: text, letter, index0 or index1.")
 ]
@@ -123,7 +126,10 @@ _MODEL, _SCALE = "Loading the model", "Resuming and scaling out"
 Backend = Annotated[str, Option(help="bridge or hooked.", rich_help_panel=_MODEL)]
 Device = Annotated[
     str | None,
-    Option(help="Such as cuda; or auto, to spread it over all GPUs.", rich_help_panel=_MODEL),
+    Option(
+        help="Such as cpu or cuda; or auto, for all GPUs. A GPU, if any, unless given.",
+        rich_help_panel=_MODEL,
+    ),
 ]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16.", rich_help_panel=_MODEL)]
 Cache = Annotated[

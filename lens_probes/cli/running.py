@@ -86,7 +86,7 @@ def reporting(command: Callable[..., Results]) -> Callable[..., None]:
         scheduler: o.Scheduler = None,
         **arguments: Any,
     ) -> None:
-        from lens_probes.jobs.workers import cluster
+        from lens_probes.jobs.clusters import cluster
 
         folder = out or Path("out", command.__name__)
         check_output(folder)

@@ -49,7 +49,7 @@ def compare(
 
     if not heads and not prompts:
         raise ValueError("Give --heads NAME=9.6,9.9, or --prompts NAME=FILE to search on.")
-    if not prompts and reading != Reading():
+    if not prompts and reading != Reading(seed=reading.seed):
         warnings.warn(
             "The options for reading data concern --prompts, and have no effect here. A study "
             "file can set them for each task.",
@@ -60,7 +60,7 @@ def compare(
     prompt_sets = {
         name: reading.tasks([source], prompt_limit)[0] for name, source in sources.items()
     }
-    tasks = Reading().tasks(task or STANDARD_TASKS, limit)
+    tasks = Reading(seed=reading.seed).tasks(task or STANDARD_TASKS, limit)
     series = {name: job.heads(text) for name, text in head_lists.items()}
     pruned = job.pruned(prune or ["wanda", "sparsegpt"], pruning)
     settings: dict[str, Any] = {
@@ -117,6 +117,8 @@ def run(
         list[str] | None, Option(help="Run this model in place of the file's.")
     ] = None,
     limit: o.Limit = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Only print the work, with time and memory estimates.")
     ] = False,
@@ -125,12 +127,12 @@ def run(
     scheduler: o.Scheduler = None,
 ) -> None:
     """Run a whole study. Run it again to resume."""
-    from lens_probes.jobs.workers import cluster
+    from lens_probes.jobs.clusters import cluster
     from lens_probes.study_files.estimate import estimate
     from lens_probes.study_files.study import Study
 
     if dry_run:
-        table = estimate(Study(study, model or (), limit))
+        table = estimate(Study(study, model or (), limit, device, dtype))
         print(table.to_string(index=False, float_format="{:.1f}".format))
         print(
             f"Estimate: {table['minutes'].sum():.1f} minutes in one process, and "
@@ -141,6 +143,13 @@ def run(
     running.check_output(folder)
     with cluster(workers, scheduler) as client:
         results = lp.run_study(
-            study, folder, models=model or (), limit=limit, cache=cache, client=client
+            study,
+            folder,
+            models=model or (),
+            limit=limit,
+            device=device,
+            dtype=dtype,
+            cache=cache,
+            client=client,
         )
     running.show(results, folder)

@@ -80,7 +80,7 @@ def as_texts(source: Any, purpose: Literal["calibration", "perplexity"]) -> list
     holds literal texts.
     """
     if isinstance(source, str) and source in HELD_OUT:
-        return load_text(source, split="train" if purpose == "calibration" else None)
+        return load_text(source, split=split_for(source, purpose))
     if isinstance(source, str | os.PathLike) or is_frame(source):
         return load_text(source)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
@@ -90,6 +90,10 @@ def as_texts(source: Any, purpose: Literal["calibration", "perplexity"]) -> list
         if not isinstance(text, str):
             raise TypeError(f"Item {index} of the {purpose} texts is {text!r:.80}, not text.")
     return _require_text(texts, f"The {purpose} list")
+
+
+def split_for(name: str, purpose: Literal["calibration", "perplexity"]) -> str:
+    return "train" if purpose == "calibration" else HELD_OUT[name]
 
 
 def _require_text(texts: list[str], origin: str) -> list[str]:

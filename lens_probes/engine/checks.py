@@ -20,6 +20,7 @@ from lens_probes.engine.edit_checks import N_TOKENS, EditTrial, Problems, block_
 from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.passes import Pass, Stage, plain_passes
 from lens_probes.engine.plan import Edit, Frame, Plan
+from lens_probes.engine.precision import full_precision
 from lens_probes.engine.replay import Replay
 from lens_probes.engine.steps import cached_steps, uncached_steps
 from lens_probes.engine.stream_checks import stream_problems
@@ -44,13 +45,13 @@ class Verdict:
 
 @dataclass(frozen=True)
 class _Scaling:
-    """A trial edit that scales all heads, from one position on."""
+    """A trial edit that scales all heads, at one position or (with None) at all."""
 
     factor: float
-    first: int
+    position: int | None
 
     def places(self, frame: Frame) -> Tensor:
-        return frame.positions >= self.first
+        return frame.positions >= 0 if self.position is None else frame.positions == self.position
 
     def change(self, z: Tensor, frame: Frame) -> Tensor:
         is_edited = self.places(frame)[:, -z.shape[1] :, None, None].to(z.device)
@@ -209,18 +210,18 @@ class Checks:
 
     def fast(self) -> Verdict:
         """Packed tokens and replayed blocks give the plain path's states, under edits too."""
-        check = partial(self._replay_is_plain, first=0)
+        check = partial(self._replay_is_plain, position=None)
         return self._verdict("fast", check, "packed tokens give other activations")
 
     def starts_late(self) -> Verdict:
         """The same where edits start at a later token, on the clean keys and values before it."""
-        check = partial(self._replay_is_plain, first=2)
+        check = partial(self._replay_is_plain, position=2)
         return self._verdict("starts_late", check, "the clean keys give other activations")
 
-    def _replay_is_plain(self, first: int) -> bool:
+    def _replay_is_plain(self, position: int | None) -> bool:
         plans = [Plan()]
         for layer in self.net.attention_layers[-2:][:1]:
-            for trial in (_Scaling(0.5, first), _Scaling(-1, first)):
+            for trial in (_Scaling(0.5, position), _Scaling(-1, position)):
                 plans.append(Plan((Edit(layer, "z", trial, trial.change, reach=trial),)))
         replay = Replay(self.net, Batch(self._items, share=True), plans)
         fast = replay.passes(budget=100, start_late=True)
@@ -279,7 +280,7 @@ class Checks:
             try:
                 # The trial edits can draw warnings from TransformerLens, of no use to the user.
                 quiet = warnings.catch_warnings(action="ignore")
-                with self.net.evaluating(), user_hooks.bare(self.net), quiet:
+                with self.net.evaluating(), user_hooks.bare(self.net), full_precision(), quiet:
                     self._known[name] = check()
             except Exception as error:  # An unknown architecture can fail in any way at all.
                 if failed is None or is_out_of_memory(error):

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from lens_probes.data.items import Item
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.steps import Steps, cached_steps, uncached_steps
 from lens_probes.models.vocabulary import end_tokens
 from lens_probes.models.weights import swapped
 
 
+@step_name("Generating")
 def decode(
     runner: Runner,
     items: Sequence[Item],
@@ -52,7 +54,7 @@ def decode(
 
     shape = (len(plans), len(items), max_new_tokens)
     arrays: Arrays = {"tokens": np.empty(shape, np.int64), "log_probs": np.empty(shape, np.float32)}
-    with runner.progress(len(plans) * len(items), "generating") as bar:
+    with runner.progress(len(plans) * len(items), "Generating", "prompts", len(items)) as bar:
         for condition, plan in enumerate(plans):
             batches = runner.batches(
                 items,

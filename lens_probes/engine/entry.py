@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from lens_probes.engine.runner import RunOptions
-from lens_probes.models import guard
+from lens_probes.models import guard, uploads
 from lens_probes.models.network import Model
 from lens_probes.models.wrapping import wrap
 from lens_probes.public import Function, public
@@ -31,4 +31,8 @@ def holding(model: Model) -> Iterator[None]:
         torch.inference_mode(False),
         torch.set_grad_enabled(gradients_on),
     ):
-        yield
+        uploads.forget(model)  # A call within a study, such as `prune`, needs the memory.
+        try:
+            yield
+        finally:
+            uploads.forget(model)

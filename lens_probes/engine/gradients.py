@@ -54,7 +54,7 @@ class Trace:
         projections = {} if in_layer.weights else self.projections[layer]
         with (
             torch.no_grad(),
-            swapped(self.net, in_layer.weights),
+            swapped(self.net, in_layer.weights, keep=True),
             edited_with_context(self.net, Plan(in_layer.edits, hooks=plan.hooks), self.batch.frame),
             self.net.watching(layer, "z", leave),
             _packed_if_possible(self.net, self.batch, layer, projections),
@@ -91,7 +91,7 @@ def traced(
     def start_graph(resid: Tensor, hook: Any) -> Tensor:
         return resid.detach().requires_grad_().clone()
 
-    with swapped(net, plan.weights, park=True), torch.enable_grad():
+    with swapped(net, plan.weights, park=True, keep=True), torch.enable_grad():
         with edited_with_context(net, plan, batch.frame), ExitStack() as stack:
             attach = stack.enter_context
             attach(net.hooked([(net.hook_name(0, "pre"), start_graph)]))

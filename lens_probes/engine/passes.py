@@ -138,7 +138,7 @@ def plain_passes(
     for condition, plan in enumerate(plans):
         recorder, output = Recorder(net, batch), None
         with (
-            swapped(net, plan.weights, park=True),
+            swapped(net, plan.weights, park=True, keep=True),
             edited_with_context(net, plan, batch.frame),
             recorder.recording(wanted),
             _each_must_fire(net, {name for name, _ in plan.hooks}),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
@@ -13,12 +13,12 @@ from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.chat import ChatOptions
 from lens_probes.data.items import Item
 from lens_probes.data.tokens import Encoder
+from lens_probes.engine import progress
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.checks import Checks
 from lens_probes.engine.grouping import group, group_for_hooks
@@ -26,7 +26,7 @@ from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.passes import Pass, Stage, plain_passes
 from lens_probes.engine.plan import Plan
 from lens_probes.engine.replay import Replay
-from lens_probes.models import user_hooks, vocabulary
+from lens_probes.models import uploads, user_hooks, vocabulary
 from lens_probes.models.checksum import checksum
 from lens_probes.models.custom_hooks import after_blocks
 from lens_probes.models.network import Model
@@ -65,6 +65,14 @@ class Intervention(ABC):
     def needs_examples(self) -> bool:
         """Whether it depends on more than the tokens that it is applied to."""
         return False
+
+    @property
+    def tensors(self) -> Mapping[Any, Tensor]:
+        """Large tensors that it holds. They reach a worker one by one, apart from the rest."""
+        return {}
+
+    def with_tensors(self, tensors: Mapping[Any, Tensor]) -> Intervention:
+        return self
 
     @abstractmethod
     def plan(self, runner: Runner) -> Plan:
@@ -225,7 +233,9 @@ class Runner:
                 bar.update(len(batch_items))
             return readings
 
-        with self.progress(len(items) * len(plans), "passes") as bar:
+        with self.progress(
+            len(items) * len(plans), "Running the model", "prompts", len(items)
+        ) as bar:
             yield from self.batches(items, work, share=route.share, pad=route.pad)
 
     def passes(
@@ -247,7 +257,7 @@ class Runner:
         apart: bool = False,
         budget: int = 0,
     ) -> Iterator[tuple[list[int], T]]:
-        """Do `work` on each batch. When memory runs out, go on with smaller ones."""
+        """Do `work` on each batch. When memory runs out, free any uploads, or go on with smaller ones."""
 
         def regroup(indices: list[int], budget: int) -> list[list[int]]:
             chosen = [items[index] for index in indices]
@@ -266,21 +276,29 @@ class Runner:
                 with self.net.evaluating(), watchers:
                     outcome = work(batch_items)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or len(batch_items) == 1 or budget == 1:
+                if not is_out_of_memory(error):
+                    raise
+                has_freed = uploads.of(self.net.model).give_up()
+                if not has_freed and (len(batch_items) == 1 or budget == 1):
                     raise
             else:
                 yield pending.pop(0), outcome
                 continue
             # Only here, outside the `except`, are the failed pass's tensors free.
             torch.cuda.empty_cache()
+            if has_freed:
+                continue
             n_tokens = sum(len(item.ids) for item in batch_items)
             budget = self.budget = max(1, min(budget, n_tokens) // 2)
             pending = regroup([index for batch in pending for index in batch], budget)
 
-    def progress(self, total: int, label: str) -> Any:
-        # Unless silent, TQDM_DISABLE decides.
-        quiet: dict[str, Any] = {"disable": True} if self.silent else {}
-        return tqdm(total=total, desc=label, delay=2, leave=False, **quiet)
+    def progress(
+        self, total: int, name: str, unit: str = "examples", count: int | None = None
+    ) -> AbstractContextManager[progress.Bar]:
+        """A bar for `total` work. It counts up to `count` of the `unit`, if that is another number."""
+        return progress.bar(
+            total, name, unit, total if count is None else count, silent=self.silent
+        )
 
 
 def require_finite(values: Tensor, items: Sequence[Item]) -> None:

@@ -16,6 +16,7 @@ from lens_probes.data.example import Task
 from lens_probes.data.items import Item
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Frame, Marker
+from lens_probes.engine.progress import counting
 from lens_probes.engine.runner import Runner
 from lens_probes.models.network import STREAM_SITES
 
@@ -53,7 +54,8 @@ class PooledMean:
             for group in self.groups(item):
                 if group not in self.first_row:
                     self.first_row[group], n_rows = n_rows, n_rows + item.n_prompt
-        self.tables = self._average(runner, site, n_rows)
+        with counting(f"Reading the reference {self.name}", len(self.items)):
+            self.tables = self._average(runner, site, n_rows)
 
     @property
     def markers(self) -> tuple[Marker, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from lens_probes.data.items import Item
+from lens_probes.engine import progress
 from lens_probes.engine.grouping import group, group_for_hooks
 from lens_probes.engine.plan import Plan, load_for
 from lens_probes.engine.runner import Arrays, Condition, Runner
@@ -45,43 +47,92 @@ def compute(
         together: Keep all items in each piece, for a measurement of the set as a whole.
     """
     plans = runner.plans(conditions, items, grow=settings.get("max_new_tokens", 1) - 1)
-    is_shared = runner.cache is not None or runner.client is not None
-    if not is_shared and not any(plan.loaders for plan in plans):
-        return measurement(runner, items, plans, **settings)
+    name = getattr(measurement, "step_name", "Running the model")
+    n_examples = len({item.label or index for index, item in enumerate(items)})
+    with runner.progress(len(items) * len(plans), name, "examples", n_examples) as bar:
+        if runner.cache is None and runner.client is None and not any(p.loaders for p in plans):
+            with bar.part(len(items) * len(plans)):
+                return measurement(runner, items, plans, **settings)
+        job = _Job(runner, measurement, items, conditions, plans, settings)
+        return job.in_pieces(bar, together=together)
 
-    # What a patch loads is held for one batch at a time, so patching always goes piece by piece.
-    runs = even_runs(plans, runner.net.n_layers) if is_shared else [list(range(len(plans)))]
-    pieces = [
-        Piece(batch, run) for batch in _batches(runner, items, plans, together) for run in runs
-    ]
-    keys = _piece_keys(runner, measurement, items, conditions, settings, pieces)
-    store = Store(runner.cache) if runner.cache and keys else None
-    assembly = _Assembly(len(conditions), len(items))
-    missing = {}
-    for number, piece in enumerate(pieces):
-        if store and (saved := store.get(keys[number])) is not None:
-            assembly.add(piece, saved)
-        else:
-            missing[number] = piece
 
-    def compute_here() -> Iterator[tuple[int, Arrays]]:
-        for number, piece in missing.items():
-            piece_items = [items[index] for index in piece.items]
-            piece_plans = [plans[index] for index in piece.conditions]
-            load_for(piece_plans, piece_items)
-            yield number, measurement(runner, piece_items, piece_plans, **settings)
+@dataclass(frozen=True)
+class _Job:
+    """A measurement that goes piece by piece.
 
-    if runner.client is None:
-        finished = compute_here()
-    else:
-        finished = workers.scatter(runner, measurement, items, conditions, missing, settings)
-    with runner.progress(len(missing), "pieces") as bar:
-        for number, arrays in finished:
+    Besides the cache and the workers, patching needs that: what it loads is held for one batch.
+    """
+
+    runner: Runner
+    measurement: Measurement
+    items: Sequence[Item]
+    conditions: Sequence[Condition]
+    plans: Sequence[Plan]
+    settings: dict[str, Any]
+
+    def in_pieces(self, bar: progress.Bar, *, together: bool) -> Arrays:
+        runner, pieces = self.runner, self._cut(together)
+        keys = self._keys(pieces)
+        store = Store(runner.cache) if runner.cache and keys else None
+        assembly, missing = _Assembly(len(self.plans), len(self.items)), {}
+        for number, piece in enumerate(pieces):
+            if store and (saved := store.get(keys[number])) is not None:
+                assembly.add(piece, saved)
+                bar.update(piece.size)
+            else:
+                missing[number] = piece
+        for number, arrays in self._compute(missing, bar):
             if store:
                 store.put(keys[number], arrays)
             assembly.add(pieces[number], arrays)
-            bar.update()
-    return assembly.arrays
+        return assembly.arrays
+
+    def _cut(self, together: bool) -> list[Piece]:
+        runner, runs = self.runner, [list(range(len(self.plans)))]
+        if runner.cache is not None or runner.client is not None:
+            runs = even_runs(self.plans, runner.net.n_layers)
+        if together:
+            batches = [list(range(len(self.items)))]
+        elif any(plan.hooks for plan in self.plans) or user_hooks.own_code(runner.net):
+            batches = group_for_hooks(self.items, runner.budget)
+        else:
+            batches = group(self.items, runner.budget, share=True)
+        return [Piece(batch, run) for batch in batches for run in runs]
+
+    def _keys(self, pieces: list[Piece]) -> list[str]:
+        """A key for each piece, or none at all if anything in them is not to be cached."""
+        function = self.measurement
+        base = cache_key(self.runner, function.__module__, function.__name__, self.settings)
+        if base is None:
+            return []
+        try:
+            of_conditions = [digest(condition) for condition in self.conditions]
+        except NoDigest:
+            cache_key(self.runner, list(self.conditions))  # Warns of the cause.
+            return []
+        of_items = [digest(item) for item in self.items]
+        return [
+            digest([base, [of_items[i] for i in items], [of_conditions[i] for i in conditions]])
+            for items, conditions in pieces
+        ]
+
+    def _compute(self, pieces: dict[int, Piece], bar: progress.Bar) -> Iterator[tuple[int, Arrays]]:
+        if self.runner.client is not None:
+            for number, arrays in workers.scatter(
+                self.runner, self.measurement, self.items, self.conditions, pieces, self.settings
+            ):
+                bar.update(pieces[number].size)
+                yield number, arrays
+            return
+        for number, piece in pieces.items():
+            items = [self.items[index] for index in piece.items]
+            plans = [self.plans[index] for index in piece.conditions]
+            with progress.hidden():
+                load_for(plans, items)
+            with bar.part(piece.size):
+                arrays = self.measurement(self.runner, items, plans, **self.settings)
+            yield number, arrays
 
 
 def cache_key(runner: Runner, *inputs: Any) -> str | None:
@@ -125,41 +176,6 @@ def even_runs(plans: Sequence[Plan], n_layers: int) -> list[list[int]]:
     return [[0, *(1 + np.flatnonzero(run_of == run)).tolist()] for run in np.unique(run_of)]
 
 
-def _batches(
-    runner: Runner, items: Sequence[Item], plans: Sequence[Plan], together: bool
-) -> list[list[int]]:
-    if together:
-        return [list(range(len(items)))]
-    if any(plan.hooks for plan in plans) or user_hooks.own_code(runner.net):
-        return group_for_hooks(items, runner.budget)
-    return group(items, runner.budget, share=True)
-
-
-def _piece_keys(
-    runner: Runner,
-    measurement: Measurement,
-    items: Sequence[Item],
-    conditions: Sequence[Condition],
-    settings: dict[str, Any],
-    pieces: list[Piece],
-) -> list[str]:
-    """A key for each piece, or none at all if anything in them is not to be cached."""
-    base = cache_key(runner, measurement.__module__, measurement.__name__, settings)
-    if base is None:
-        return []
-    try:
-        condition_keys = [digest(condition) for condition in conditions]
-    except NoDigest:
-        cache_key(runner, list(conditions))  # Warns of the cause.
-        return []
-    return [
-        digest(
-            [base, [items[i] for i in piece.items], [condition_keys[i] for i in piece.conditions]]
-        )
-        for piece in pieces
-    ]
-
-
 class _Assembly:
     """The arrays of a measurement, filled piece by piece in any order."""
 
@@ -169,7 +185,7 @@ class _Assembly:
 
     def add(self, piece: Piece, arrays: Arrays) -> None:
         # Every piece repeats the clean run. Keep one copy, the same whichever finishes first.
-        skip = 0 if piece.conditions[1:2] in ([], [1]) else 1
+        skip = int(piece.repeats_clean)
         for name, values in arrays.items():
             if name not in self.arrays:
                 self.arrays[name] = np.empty(self.shape + values.shape[2:], values.dtype)

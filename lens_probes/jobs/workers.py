@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import logging
-import os
 import threading
+import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from typing import Any, NamedTuple
-
-import torch
+from weakref import WeakKeyDictionary
 
 from lens_probes.data.items import Item
 from lens_probes.engine.plan import load_for
-from lens_probes.engine.runner import Arrays, Condition, Runner
+from lens_probes.engine.runner import Arrays, Condition, Intervention, Runner
 from lens_probes.models import user_hooks
 from lens_probes.models.loading import load_model, recipe
 
 _lock = threading.Lock()  # Hooks belong to the model, so a worker's threads take turns with it.
 _loaded: dict[str, Runner] = {}
+_sent: WeakKeyDictionary[Intervention, dict[str, dict[Any, Any]]] = (
+    WeakKeyDictionary()
+)  # By client.
+SECONDS_WITHOUT_WORKERS = 60
+_ATTEMPTS = 3
+_RESUME = "With cache=, a rerun computes only what is missing."
 
 
 class Piece(NamedTuple):
@@ -29,6 +32,15 @@ class Piece(NamedTuple):
 
     items: list[int]
     conditions: list[int]
+
+    @property
+    def size(self) -> int:
+        """Its share of the measurement's items × conditions. The clean run counts only once."""
+        return len(self.items) * (len(self.conditions) - self.repeats_clean)
+
+    @property
+    def repeats_clean(self) -> bool:
+        return self.conditions[1:2] not in ([], [1])
 
 
 @dataclass(frozen=True)
@@ -52,21 +64,43 @@ def scatter(
     settings: Mapping[str, Any],
 ) -> Iterator[tuple[int, Arrays]]:
     """Yield each piece's number and arrays as it finishes."""
-    from distributed import as_completed
-
     if own_code := user_hooks.own_code(runner.net):
         raise ValueError(
             f"The workers' models would lack the hooks on yours ({own_code[0]}). Pass them as "
             "interventions."
         )
-    client = runner.client
     run_options = {
         "bos": runner.bos,
         "chat_options": runner.chat_options,
         "fast": runner.fast,
         "batch_tokens": runner.budget,
     }
-    job = _Job(measurement, conditions, settings, recipe(runner.net), runner.checksum, run_options)
+    light = [tuple(each.with_tensors({}) for each in condition) for condition in conditions]
+    job = _Job(measurement, light, settings, recipe(runner.net), runner.checksum, run_options)
+    remaining = dict(pieces)
+    # Dask repeats a task whose worker dies, but cannot restore a tensor that it held alone.
+    for _ in range(_ATTEMPTS):
+        futures = _submit(runner.client, job, items, conditions, remaining)
+        try:
+            for future in _as_finished(runner.client, futures):
+                if not future.cancelled():
+                    yield futures[future], future.result()
+                    del remaining[futures[future]]
+        finally:
+            runner.client.cancel(list(futures))
+        if not remaining:
+            return
+    raise RuntimeError(f"The workers lost {len(remaining)} pieces {_ATTEMPTS} times. {_RESUME}")
+
+
+def _submit(
+    client: Any,
+    job: _Job,
+    items: Sequence[Item],
+    conditions: Sequence[Condition],
+    pieces: Mapping[int, Piece],
+) -> dict[Any, int]:
+    """The future of each piece, and its number."""
     # A task rather than scattered data, so that the scheduler can make it again if a worker dies.
     shared_job = client.submit(_Parcel.open, _Parcel(job), pure=False)
     # Dask queues tasks only past two a thread. Until then it would heap them all on the worker
@@ -81,91 +115,44 @@ def scatter(
             shared_job,
             _Parcel([items[index] for index in piece.items]),
             piece.conditions,
+            [[_send(client, each) for each in conditions[index]] for index in piece.conditions],
             key=f"piece-{run_id}-{number}",
             workers=worker,
             allow_other_workers=worker is not None,
         )
         futures[future] = number
-    try:
-        for future in as_completed(list(futures), loop=client.loop):
-            yield futures.pop(future), future.result()
-    finally:
-        client.cancel(list(futures))
+    return futures
 
 
-@contextmanager
-def cluster(workers: int | None = None, scheduler: str | None = None) -> Iterator[Any]:
-    """A client of a scheduler, or of new workers on loopback (one per GPU, if any); or None."""
-    if workers is not None and scheduler is not None:
-        raise ValueError("Give a number of workers or a scheduler's address, not both.")
-    if workers is None and scheduler is None:
-        yield None
-        return
-    try:
-        import dask
-        from distributed import Client, Nanny, Scheduler, SpecCluster
-    except ImportError as error:
-        raise ImportError(
-            "Workers need Dask: install lens_probes with its extra [dask]."
-        ) from error
-    if workers is None:
-        with Client(scheduler) as client:
-            yield client
-        return
-    specs = {
-        number: {
-            "cls": Nanny,
-            "options": {
-                "host": "127.0.0.1",
-                "nthreads": 1,
-                "memory_limit": 0,
-                "env": env,
-                "dashboard_address": "127.0.0.1:0",
-                "silence_logs": logging.ERROR,
-            },
-        }
-        for number, env in enumerate(_environments(workers))
-    }
-    options = {
-        "host": "127.0.0.1",
-        "port": 0,
-        "dashboard": False,
-        "dashboard_address": "127.0.0.1:0",
-    }
-    settings = {
-        # The default gives every worker one thread for its arithmetic, whatever we ask.
-        "distributed.nanny.pre-spawn-environ": {},
-        "distributed.worker.profile.enabled": False,  # It feeds the dashboard, which is off.
-    }
-    with (
-        dask.config.set(settings),
-        SpecCluster(
-            specs, {"cls": Scheduler, "options": options}, silence_logs=logging.ERROR
-        ) as local,
-        Client(local) as client,
-    ):
-        # A worker imports the user's script, and with it torch, before its environment is set.
-        client.register_worker_callbacks(_limit_threads)
-        yield client
+def _send(client: Any, intervention: Intervention) -> list[Any]:
+    """A future for each of its tensors. They stay on the cluster for as long as it exists here."""
+    if not intervention.tensors:
+        return []
+    futures = _sent.setdefault(intervention, {}).setdefault(client.id, {})
+    for name, tensor in intervention.tensors.items():
+        if name not in futures or futures[name].status != "finished":
+            client.wait_for_workers(1)
+            # A view would take all of its storage along.
+            (futures[name],) = client.scatter([_Parcel((name, tensor.clone()))], hash=False)
+    return list(futures.values())
 
 
-def _limit_threads() -> None:
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+def _as_finished(client: Any, futures: Iterable[Any]) -> Iterator[Any]:
+    """A cluster may be slow to start. But one that has lost all its workers is an error."""
+    from distributed import as_completed
 
-
-def _environments(workers: int) -> list[dict[str, str]]:
-    gpus = torch.cuda.device_count()
-    if workers < 1 or 0 < gpus < workers:
-        raise ValueError(
-            f"Cannot start {workers} workers: ask for at least 1, and at most one per GPU."
-        )
-    threads = str(max(1, torch.get_num_threads() // workers))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-    return [
-        {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        | ({"CUDA_VISIBLE_DEVICES": visible[number]} if gpus else {})
-        for number in range(workers)
-    ]
+    finished, last_seen = as_completed(list(futures), loop=client.loop), None
+    for tick in count():
+        yield from finished.next_batch(block=False)
+        if finished.is_empty():
+            return
+        if tick % 50 == 0 and client.nthreads():  # About once a second.
+            last_seen = time.monotonic()
+        if last_seen is not None and time.monotonic() - last_seen > SECONDS_WITHOUT_WORKERS:
+            if not client.nthreads():
+                raise RuntimeError(f"The cluster has lost all its workers. {_RESUME}")
+            last_seen = time.monotonic()
+        time.sleep(0.02)
 
 
 class _Parcel:
@@ -178,14 +165,23 @@ class _Parcel:
         return self
 
 
-def _work(shared_job: _Parcel, items: _Parcel, condition_indices: list[int]) -> Arrays:
-    """Runs on a worker."""
+def _work(
+    shared_job: _Parcel, items: _Parcel, indices: list[int], tensors: list[list[list[_Parcel]]]
+) -> Arrays:
+    """Runs on a worker. `tensors` has those of each intervention of each of these conditions."""
     job: _Job = shared_job.content
+    conditions = [
+        tuple(
+            intervention.with_tensors(dict(parcel.content for parcel in parcels))
+            for intervention, parcels in zip(job.conditions[index], of_condition, strict=True)
+        )
+        for index, of_condition in zip(indices, tensors, strict=True)
+    ]
     with _lock:
         first_runner = _runner_for(job)
         runner = Runner(first_runner.net.model, **job.run_options)
         runner.memo, runner.silent = first_runner.memo, True
-        plans = runner.plans([job.conditions[index] for index in condition_indices])
+        plans = runner.plans(conditions)
         load_for(plans, items.content)
         return job.measurement(runner, items.content, plans, **job.settings)
 

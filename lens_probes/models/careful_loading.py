@@ -50,19 +50,25 @@ def no_installs() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Keep the loaders' chatter and deprecation notices off the user's screen."""
+    """Keep the loaders' chatter and deprecation notices off the user's screen. Downloads still show."""
+    from huggingface_hub import utils as hub
     from transformers.utils import logging as hf_logging
 
     level, had_bars = logging.root.manager.disable, hf_logging.is_progress_bar_enabled()
     logging.disable(logging.WARNING)
-    hf_logging.disable_progress_bar()
+    showed_downloads = not hub.are_progress_bars_disabled()
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            hf_logging.disable_progress_bar()  # This also turns the hub's off.
+            if showed_downloads:
+                hub.enable_progress_bars()
             yield
     finally:
         logging.disable(level)
         if had_bars:
             hf_logging.enable_progress_bar()
+        if not showed_downloads:
+            hub.disable_progress_bars()
 
 
 @contextmanager

@@ -65,6 +65,15 @@ def signature(net: Network, *, hashed: bool = True) -> Signature:
     return made_with
 
 
+def require_in_memory(net: Network, what: str) -> None:
+    """Say at the start of long work that no `signature` could be made at its end."""
+    if any(p.is_meta for module in net.modules() for p in module.parameters(recurse=False)):
+        raise ValueError(
+            f"{what} record their model's weights, and {net.name} is offloaded to disk. Load it "
+            "in bfloat16, or with more memory."
+        )
+
+
 def require_same(net: Network, made_with: Signature, what: str) -> None:
     """Refuse something that was made with another model, even one of the same shape."""
     if net.is_processed != made_with["processed"]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -70,15 +72,55 @@ def load_model(
     placement: dict[str, Any] = {"dtype": dtype or torch.float32}
     placement |= {"device_map": device_map} if device_map else {"device": str(device or "cpu")}
     hub: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+    if device is None and device_map is None and torch.cuda.is_available():
+        _mention_the_gpu()
     # Weights that are made in inference mode could never take part in a gradient pass.
     with quietly(), torch.inference_mode(False):
-        refuse_unsupported(read_config(name, **hub))
+        config = read_config(name, **hub)
+        refuse_unsupported(config)
+        if isinstance(device_map, str):
+            _require_room(config, placement["dtype"], trust_remote_code)
         model = _LOADERS[backend](name, hub, **placement)
     is_folder = os.path.isdir(name)
     source = str(Path(name).resolve()) if is_folder else name
     _recipes[model] = {"name_or_folder": source, "backend": backend, **placement, **hub}
     _commits[model] = None if is_folder else _downloaded_commit(name, revision)
     return model
+
+
+def placement_for(device: str | None) -> dict[str, Any]:
+    """The arguments of `load_model` for a command's `--device`. None is a GPU, if there is one."""
+    if device == "auto":
+        return {"device_map": device}
+    return {"device": device or ("cuda" if torch.cuda.is_available() else "cpu")}
+
+
+@cache  # So it is said once.
+def _mention_the_gpu() -> None:
+    warnings.warn(
+        "There is a GPU, but the model is loaded on the CPU. Pass device='cuda' to use it, or "
+        "device='cpu' to stay.",
+        stacklevel=4,
+    )
+
+
+def _require_room(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> None:
+    """TransformerLens refuses a model that overflows the GPUs, but only after loading it."""
+    from transformers import AutoModel
+
+    if not torch.cuda.is_available():
+        return
+    with torch.device("meta"):
+        empty = AutoModel.from_config(config, trust_remote_code=trust_remote_code)
+    needed = dtype.itemsize * sum(parameter.numel() for parameter in empty.parameters())
+    free = sum(torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count()))
+    if needed > free:
+        halve = "dtype='bfloat16', " if dtype.itemsize > 2 else ""
+        raise MemoryError(
+            f"{config.name_or_path} needs over {needed / 1e9:.1f} GB, and the GPUs have "
+            f"{free / 1e9:.1f} GB free. TransformerLens cannot offload the rest. Use {halve}more "
+            "GPUs, a smaller model, or device='cpu'."
+        )
 
 
 def recipe(net: Network) -> dict[str, Any]:
@@ -108,7 +150,7 @@ def read_config(name: str, *, revision: str | None = None, trust_remote_code: bo
             name, revision=revision, trust_remote_code=trust_remote_code
         )
     except OSError as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = " ".join(str(error).split())  # For a gated model, it says how to get access.
         raise FileNotFoundError(
             f"No model {name!r}, as a folder or on the hub: {reason}"
         ) from error

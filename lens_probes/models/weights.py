@@ -9,6 +9,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from lens_probes.models import uploads
 from lens_probes.models.guard import undoing
 from lens_probes.models.matrices import ATTENTION_ROLES, MLP_ROLES, Matrix, OtherMatrix, Slot
 from lens_probes.models.network import Network
@@ -70,12 +71,16 @@ def head_size(net: Network, layer: int) -> int:
 
 
 @contextmanager
-def swapped(net: Network, weights: Mapping[Slot, Tensor], *, park: bool = False) -> Iterator[None]:
+def swapped(
+    net: Network, weights: Mapping[Slot, Tensor], *, park: bool = False, keep: bool = False
+) -> Iterator[None]:
     """Run with other weights. Putting the originals back allocates nothing, so it cannot fail.
 
     Args:
         park: On a GPU, let the originals wait on the CPU and write the new weights over them,
             so that the device never holds two models.
+        keep: On a GPU, leave the new weights there for the next time, unless that has run out of
+            memory before. Only for code that `Runner.batches` can try again.
     """
     with ExitStack() as stack:
         for slot, matrix in weights.items():
@@ -83,7 +88,10 @@ def swapped(net: Network, weights: Mapping[Slot, Tensor], *, park: bool = False)
             assert parameter is not None
             sizes = {"head": parameter.shape[0]} if "head" in layout.stored else {}
             values = rearrange(matrix, f"{layout.plain} -> {layout.stored}", **sizes)
-            swap = _overwritten if park and parameter.device.type != "cpu" else _repointed
+            is_on_gpu = parameter.device.type != "cpu"
+            swap = _overwritten if park and is_on_gpu else _repointed
+            if keep and is_on_gpu and uploads.of(net.model).fit:
+                values, swap = uploads.of(net.model).get(matrix, values, parameter), _repointed
             stack.enter_context(swap(net, parameter, values))
         yield
 

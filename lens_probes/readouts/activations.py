@@ -18,6 +18,7 @@ from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.interventions.conditions import InterventionLike, as_condition
 from lens_probes.interventions.layers import LAYER_SITES, LayerSite, as_layers
@@ -103,6 +104,7 @@ def features_under(
     return arrays["features"]
 
 
+@step_name("Reading activations")
 def _activations(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, site: str, layers: list[int]
 ) -> Arrays:

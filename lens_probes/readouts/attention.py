@@ -17,6 +17,7 @@ from lens_probes.data.tasks import as_task, as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.head import Head, Heads, by_layer
 from lens_probes.interventions.conditions import Interventions, as_conditions
@@ -138,6 +139,7 @@ def _patterns(this_pass: Pass, heads: Sequence[Head]) -> Float[Tensor, "read hea
     return this_pass.per_read(torch.cat(by_layers, dim=1))
 
 
+@step_name("Reading attention")
 def _weights_by_key(
     runner: Runner,
     items: Sequence[Item],
@@ -176,6 +178,7 @@ def _members(item: Item, keys: list[str], bos: int, width: int) -> Bool[Tensor, 
     return members
 
 
+@step_name("Reading attention")
 def _whole_pattern(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, heads: list[Head]
 ) -> Arrays:

@@ -20,6 +20,7 @@ from lens_probes.data.tokens import labelled
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, Stage, final_stage
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.engine.scoring import chunks, divergence, per_item, score
 from lens_probes.interventions.conditions import Interventions, as_conditions
@@ -223,6 +224,7 @@ def _columns(scores: Arrays, by_example: Sequence[Candidates], top_k: int) -> Ar
     return columns
 
 
+@step_name("Reading the lens")
 def _scores(
     runner: Runner,
     items: Sequence[Item],

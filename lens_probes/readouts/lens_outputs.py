@@ -12,6 +12,7 @@ from lens_probes.data.example import Task
 from lens_probes.data.items import Item
 from lens_probes.engine.passes import Pass, Stage
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Condition, Runner
 from lens_probes.engine.scoring import chunks, divergence
 from lens_probes.jobs.pieces import compute
@@ -39,6 +40,7 @@ def output_columns(
     return {name: arrays[name] for name in metrics}
 
 
+@step_name("Reading the lens")
 def _values(
     runner: Runner,
     items: Sequence[Item],

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lens_probes.arguments import at_least
 from lens_probes.data.items import Item
-from lens_probes.data.text import as_texts
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import ROWS, Pass, stages_at
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.engine.scoring import divergence
+from lens_probes.jobs.texts import texts_for
 from lens_probes.models import identity
 from lens_probes.models.network import Model, Network
 from lens_probes.readouts.tuned_lens import TunedLens, translate
@@ -57,6 +57,7 @@ def train_tuned_lens(
     """
     at_least(1, steps=steps, tokens_per_step=tokens_per_step, length=length)
     runner = Runner(model, "hugging_face", **options)
+    identity.require_in_memory(runner.net, "Tuned lenses")
     runner.checks.require_lens()
     training, held_out = _windows(runner, text, length)
     translators = [_identity_translator(runner.net) for _ in range(runner.net.n_layers - 1)]
@@ -66,7 +67,7 @@ def train_tuned_lens(
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
     rng = np.random.default_rng(seed)
-    with runner.progress(steps, "tuned lens") as bar:
+    with runner.progress(steps, "Training the lens", "steps") as bar:
         runner.silent = True
         for _ in range(steps):
             drawn = rng.integers(len(training), size=max(1, tokens_per_step // length))
@@ -84,7 +85,7 @@ def train_tuned_lens(
 
 def _windows(runner: Runner, text: Any, length: int) -> tuple[list[Item], list[Item]]:
     """Windows to train on, and a sample of those in the last tenth of the text."""
-    ids = runner.encoder.document("\n\n".join(as_texts(text, "calibration")))
+    ids = runner.encoder.document("\n\n".join(texts_for(runner, text, "calibration")))
     windows = [
         Item(tuple(ids[start : start + length]), length, reads=tuple(range(length)))
         for start in range(0, len(ids) - length + 1, length)

@@ -14,14 +14,15 @@ from lens_probes.data.example import Example, Task
 from lens_probes.data.items import Item
 from lens_probes.data.labels import Label
 from lens_probes.data.tasks import as_tasks
-from lens_probes.data.text import as_texts
 from lens_probes.data.tokens import labelled
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.engine.scoring import score
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.jobs.pieces import compute
+from lens_probes.jobs.texts import texts_for
 from lens_probes.models.network import Model
 from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.fed import note_fed
@@ -108,6 +109,7 @@ def perplexity(
     return record("perplexity", rows, runner, [windows.task], conditions, windows.protocol)
 
 
+@step_name("Scoring")
 def likelihoods(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
     """Each item's `log_prob` and worst `rank`, as `[condition, item]`."""
     arrays = runner.measure(
@@ -199,7 +201,7 @@ def text_windows(runner: Runner, text: Any, window: int | None, max_windows: int
     at_least(1, max_windows=max_windows)
     if window is not None and window > runner.net.n_ctx:
         raise ValueError(f"window={window} exceeds the model's context of {runner.net.n_ctx}.")
-    joined = "\n\n".join(as_texts(text, "perplexity"))
+    joined = "\n\n".join(texts_for(runner, text, "perplexity"))
     task = Task(Path(text).stem if isinstance(text, str | Path) else "text", [Example(joined)])
     ids = tuple(runner.encoder.document(joined))
     size = window or max(2, min(runner.net.n_ctx, 4096, len(ids)))

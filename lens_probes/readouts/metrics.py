@@ -16,6 +16,7 @@ from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.scoring import divergence, per_item
 from lens_probes.readouts.record import name_of
@@ -51,6 +52,7 @@ def of_outputs(
     return values
 
 
+@step_name("Measuring")
 def output_values(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, metric: Any
 ) -> Arrays:
@@ -92,6 +94,7 @@ def weighted_targets(batch: Batch) -> tuple[Int[Tensor, "read"], Int[Tensor, "re
     return targets, torch.tensor([weight for item in batch.items for weight in item.weights])
 
 
+@step_name("Measuring")
 def contrast_values(
     runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, of: Literal["logits", "probs"]
 ) -> Arrays:

@@ -107,9 +107,13 @@ def record(
 
 
 def warn_the_caller(doubt: str) -> None:
-    """The warning points at the user's own line: the first outside this package."""
+    """The warning points at the first line outside the library: the user's own, or a command's."""
+
+    def is_library(module: str) -> bool:
+        return module.startswith("lens_probes.") and not module.startswith("lens_probes.cli")
+
     modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
-    depth = sum(1 for _ in takewhile(lambda name: name.startswith("lens_probes."), modules))
+    depth = sum(1 for _ in takewhile(is_library, modules))
     warnings.warn(doubt, stacklevel=depth + 1)
 
 

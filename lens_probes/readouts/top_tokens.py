@@ -15,6 +15,7 @@ from lens_probes.data.tasks import as_task
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, Stage
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.engine.scoring import chunks
 from lens_probes.interventions.conditions import Interventions, as_conditions
@@ -70,6 +71,7 @@ def top_tokens(
     return record("tokens", rows, runner, [task], conditions, {})
 
 
+@step_name("Reading the lens")
 def _top_predictions(
     runner: Runner,
     items: Sequence[Item],

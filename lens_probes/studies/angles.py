@@ -13,11 +13,13 @@ from scipy import stats
 from lens_probes.data.items import Item
 from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner
 
 _HELD = 2**24  # Numbers of hidden state to hold at a time: 64 MB.
 
 
+@step_name("Measuring angles")
 def subspaces(runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, rank: int) -> Arrays:
     """For each plan, the `left` vectors of the uncentred prompt × d_model matrix after the final norm."""
     plans_at_a_time = max(8, _HELD // (len(items) * runner.net.cfg.d_model))
@@ -29,6 +31,7 @@ def subspaces(runner: Runner, items: Sequence[Item], plans: Sequence[Plan], *, r
     return {"left": left}
 
 
+@step_name("Measuring angles")
 def hidden(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
     """The `hidden` state after the final norm."""
 

@@ -15,6 +15,7 @@ from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.knockout import knockout
 from lens_probes.interventions.positions import Positions, Where
@@ -80,6 +81,7 @@ def sweep_knockout(
     return record("knockout", rows, runner, tasks, conditions, {"window": width}, doubts=doubts)
 
 
+@step_name("Sweeping the knockout")
 def _top_token(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
     """The probability, under each plan, of the token that the clean model ranks first."""
 

@@ -19,6 +19,7 @@ from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Condition, Runner, RunOptions
 from lens_probes.interventions.heads import scale_heads
 from lens_probes.interventions.pruning.weights import Weights
@@ -162,6 +163,7 @@ def _head_sparsity(net: Network, pruned: Weights) -> Float[np.ndarray, "head"]:
     return torch.cat(by_layer).numpy()
 
 
+@step_name("Comparing the heads' outputs")
 def _output_changes(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
     """Squared norms of what each head writes (`size`), and of its `change` from the clean run."""
     net = runner.net

@@ -12,6 +12,7 @@ import pandas as pd
 from lens_probes.arguments import one_of
 from lens_probes.data.tasks import as_task, as_tasks
 from lens_probes.engine.entry import uses_model
+from lens_probes.engine.progress import counting
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.conditions import Interventions, as_conditions
 from lens_probes.interventions.layers import (
@@ -111,7 +112,9 @@ def sweep_layers(
         )
         cells = cells.merge(tables["positions"]["position"], how="cross")
     conditions = [(ablate(layer, positions=at),) for layer, at in product(swept, each_position)]
-    rows = measurer.with_corrupted(name_groups(measurer.under(conditions), cells), conditions)
+    with counting("Sweeping layers", len(swept)):
+        rows = name_groups(measurer.under(conditions), cells)
+    rows = measurer.with_corrupted(rows, conditions)
 
     # The record shows one layer's intervention, which stands for them all.
     shown = {f"each layer, as {swept[0]}": conditions[0]}

@@ -5,11 +5,13 @@ from __future__ import annotations
 import gc
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lens_probes.engine.progress import heading
 from lens_probes.models.loading import load_model
 from lens_probes.public import public
 from lens_probes.readouts.probes.fitted import Probes
@@ -28,6 +30,8 @@ def run_study(
     *,
     models: Sequence[str] = (),
     limit: int | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
     cache: str | Path | None = None,
     client: Any = None,
 ) -> dict[str, Result]:
@@ -41,7 +45,11 @@ def run_study(
         path: The study file, in TOML.
         out: Gets a folder for each analysis, and `report.html`. An earlier run's output there is
             replaced. Someone else's files under those names are an error.
-        models: Names or folders of models to run in place of the file's.
+        models: Names or folders of models to run in place of the file's. They get the first one's
+            `dtype`, `device` and `device_map`.
+        device: In place of the file's, for all models: such as `"cuda"`, or `"auto"` to spread each
+            over all GPUs. Where neither says, a GPU is used if there is one.
+        dtype: In place of the file's, for all models.
         limit: Use at most this many examples of each task, windows of text and calibration samples.
         cache: Where finished pieces of work go: `out/cache` unless given.
         client: A `distributed.Client`, whose workers then compute the pieces.
@@ -59,12 +67,13 @@ def run_study(
     >>> lp.load_result("out/lens").kind
     'lens'
     """
-    study = Study(Path(path), models, limit)
+    study = Study(Path(path), models, limit, device, dtype)
     output = _Output(Path(out), study)
     scaling = {"cache": cache or Path(out, "cache"), "client": client}
+    numbers = count(1)  # Of the steps, through all models.
     for label, loading in study.models.items():
         options = scaling | {"chat_options": study.chat_options.get(label)}
-        for name, outcome in _run_analyses(study, loading, options):
+        for name, outcome in _run_analyses(study, loading, options, numbers):
             output.save(name, label, outcome)
         gc.collect()  # Free this model's memory before the next one loads.
         torch.cuda.empty_cache()
@@ -72,13 +81,13 @@ def run_study(
         output.results,
         Path(out, "report.html"),
         title=study.title,
-        command=f"{_command(path, models, limit)}\n\n{study.text}",
+        command=f"{_command(path, models, limit=limit, device=device, dtype=dtype)}\n\n{study.text}",
     )
     return output.results
 
 
 def _run_analyses(
-    study: Study, loading: Entry, options: Mapping[str, Any]
+    study: Study, loading: Entry, options: Mapping[str, Any], numbers: Iterator[int]
 ) -> Iterator[tuple[str, Result | Probes]]:
     """Load one model, and yield each analysis's name and outcome as it ends."""
     model = load_model(**loading)
@@ -99,7 +108,8 @@ def _run_analyses(
         }
         if isinstance(analysis.get("ranking"), str):
             analysis = analysis | {"ranking": rankings[analysis["ranking"]]}
-        outcome = call(analysis | interventions, model, options)
+        with heading(f"Step {next(numbers)}/{len(study.models) * len(study.analyses)}, {name}"):
+            outcome = call(analysis | interventions, model, options)
         if analysis["kind"] in RANKINGS:
             rankings[name] = outcome
         yield name, outcome
@@ -136,11 +146,12 @@ class _Output:
         self.results[name].save(self._folders[name])
 
 
-def _command(path: str | Path, models: Sequence[str], limit: int | None) -> str:
+def _command(path: str | Path, models: Sequence[str], **options: Any) -> str:
     """The command that repeats this run."""
     words = ["lens-probes", "run", str(path)]
     for name in models:
         words += ["--model", str(name)]
-    if limit is not None:
-        words += ["--limit", str(limit)]
+    for option, value in options.items():
+        if value is not None:
+            words += [f"--{option}", str(value)]
     return shlex.join(words)

@@ -13,7 +13,7 @@ from lens_probes.data.example import Task
 from lens_probes.data.named import NAMES
 from lens_probes.data.tasks import load_task
 from lens_probes.data.text import HELD_OUT
-from lens_probes.models.loading import read_config
+from lens_probes.models.loading import placement_for, read_config
 from lens_probes.models.wrapping import refuse_unsupported
 from lens_probes.study_files.functions import (
     ABLATIONS,
@@ -30,9 +30,11 @@ from lens_probes.study_files.shapes import Shape, check_entry
 
 _NOT_FOR_LOADING = ("name", "label", "chat_options")
 
+_PLACEMENT = ("dtype", "device", "device_map")
+
 
 class Study:
-    """A study that is ready to run. `models` and `limit` are as in `run_study`.
+    """A study that is ready to run. The arguments are as in `run_study`.
 
     Attributes:
         text: The file's text.
@@ -42,20 +44,34 @@ class Study:
         analyses: The same for the analyses.
     """
 
-    def __init__(self, path: Path, models: Sequence[str], limit: int | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        models: Sequence[str],
+        limit: int | None,
+        device: str | None = None,
+        dtype: str | None = None,
+    ) -> None:
         at_least(1, limit=limit)
         sections = read_study(path)
         self.home, self.limit, self.text = path.parent, limit, read_text(path)
         self.title: str = sections.get("title", path.stem)
         self.chat_options: dict[str, Any] = {}
         if models:
-            self.models: dict[str, Entry] = {name: {"name_or_folder": name} for name in models}
+            kept = {key: value for key, value in sections["models"][0].items() if key in _PLACEMENT}
+            self.models: dict[str, Entry] = {
+                name: {"name_or_folder": name} | kept for name in models
+            }
         else:
             self.models = dict(map(self._label_and_loading, sections["models"]))
             for label, model in zip(self.models, sections["models"], strict=True):
                 if "chat_options" in model:
                     self.chat_options[label] = model["chat_options"]
         for label, loading in self.models.items():
+            if device is not None or not {"device", "device_map"} & set(loading):
+                loading.update({"device": None, "device_map": None} | placement_for(device))
+            if dtype is not None:
+                loading["dtype"] = dtype
             _check_model(f"{path}, on {label}", loading, sections)
         self.tasks = {
             name: self._load_task(entry, name) for name, entry in sections["tasks"].items()

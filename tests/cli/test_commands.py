@@ -1,3 +1,4 @@
+import io
 import shutil
 import subprocess
 import sys
@@ -195,3 +196,12 @@ def test_preview_shows_the_columns_and_the_tokens(run, folder_of):
     out = run(f"{line} --no-bos --no-space --encoding cp1252")[1]
     assert "prompt: The|·capital" in out and "scored: L" in out and "Warning" not in out
     assert not Path("out").exists()
+
+
+def test_redirected_output_can_hold_any_character(run, monkeypatch):
+    redirected = io.TextIOWrapper(io.BytesIO(), encoding="cp1252")  # As on Windows.
+    monkeypatch.setattr(sys, "stdout", redirected)
+    monkeypatch.setattr(lp, "__version__", "Δ")
+    assert run("--version")[0] == 0
+    redirected.flush()
+    assert "Δ" in redirected.buffer.getvalue().decode()

@@ -25,7 +25,9 @@ STANDARD = ["boolq", "rte", "winogrande", "arc_challenge", "openbookqa"]
 DATA = "--task own.csv --limit 2 --column prompt=Frage --template 'Q:\\n{prompt}'"
 # What the other lines leave out. `test_options_for_reading_and_chats` runs these.
 READING = "--column prompt=0 --column prompt=1 --column answers=2 --column key= --no-header --chat "
-READING += "--template '{prompt}:' --no-space --encoding cp1251 --split rows --answer-format text"
+READING += (
+    "--template '{prompt}:' --no-space --encoding cp1251 --split rows --answer-format text --seed 7"
+)
 CHATTING = {
     "--chat-option enable_thinking=False --chat-option n=2 --chat-option strftime_now=2025-01-31": {
         "enable_thinking": False,
@@ -55,7 +57,7 @@ LINES = {name: f"{line} {LOADING} {SCALING}" for name, line in LINES.items()} | 
     "demo": "--out here --device cpu",
     "check": LOADING,
     "preview": f"{DATA} --bos {LOADING}",
-    "run": f"--model a --model b --limit 3 {SCALING}",
+    "run": f"--model a --model b --limit 3 --device auto --dtype float16 {SCALING}",
 }
 
 
@@ -90,7 +92,7 @@ def calls(run, load, monkeypatch):
     record("run_study", {"only": result})
     record("write_report", None)
     monkeypatch.setattr(lp, "load_task", offline)
-    monkeypatch.setattr("lens_probes.jobs.workers.cluster", lambda *given: nullcontext(given))
+    monkeypatch.setattr("lens_probes.jobs.clusters.cluster", lambda *given: nullcontext(given))
 
     def command(name, line=None):
         made.clear()
@@ -228,6 +230,7 @@ def test_pathways(calls):
 def test_run(calls):
     (call,) = calls("run")["run_study"]
     holds(call, path=Path("tiny"), out=Path("here"), models=["a", "b"], limit=3)
+    holds(call, device="auto", dtype="float16")
     holds(call, cache=Path("kept"), client=(2, "nowhere"))
     holds(calls("run", "")["run_study"][0], out=Path("out/tiny"))
 
@@ -262,7 +265,15 @@ def test_options_for_reading_and_chats(calls, monkeypatch, name):
         assert work and all(call["chat_options"] == chat_options for call in work)
     options = loaded["mine.json"]
     holds(options, columns={"prompt": ["0", "1"], "answers": "2", "key": []}, header=False)
-    holds(options, chat=True, space=False, encoding="cp1251", split="rows", answer_format="text")
+    holds(
+        options,
+        seed=7,
+        chat=True,
+        space=False,
+        encoding="cp1251",
+        split="rows",
+        answer_format="text",
+    )
     holds(options, template=None if name == "pathways" else "{prompt}:")
 
 

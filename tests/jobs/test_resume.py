@@ -3,11 +3,13 @@
 import errno
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -16,9 +18,9 @@ import torch
 import lens_probes as lp
 from lens_probes.engine.plan import Edit, Plan
 from lens_probes.engine.runner import Runner
-from lens_probes.jobs import store, workers
+from lens_probes.jobs import clusters, store, workers
 from lens_probes.jobs.pieces import even_runs
-from tests import planted
+from tests import planted, tiny
 from tests.pairs import pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The intact model", "ignore:planted")
@@ -220,7 +222,7 @@ def test_two_workers_give_the_single_process_rows_also_when_one_is_killed(
         lambda **own: lp.sweep_layers(model, pairs(), to="corrupted", metric="prob_diff", **own),
         lambda **own: lp.attention(model, pairs(), "2.*", {"p": lp.patch_heads("0.*")}, **own),
     ]
-    with workers.cluster(workers=2) as client:
+    with clusters.cluster(workers=2) as client:
         for job in jobs:
             same(job(client=client), job())
         victim, finished_at_kill = min(client.run(os.getpid).values()), []
@@ -245,3 +247,61 @@ def test_two_workers_give_the_single_process_rows_also_when_one_is_killed(
             change(changed.blocks[0])
             with pytest.raises(ValueError, match="your model differs"):
                 lp.evaluate(changed, examples, client=client)
+
+
+def test_a_pruning_is_sent_matrix_by_matrix_and_once_and_a_lost_cluster_is_an_error(
+    folder_of, examples, monkeypatch
+):
+    distributed = pytest.importorskip("distributed")
+    model = lp.load_model(folder_of("gpt2"), dtype="bfloat16")
+    pruned, sent = lp.prune(model, "magnitude"), []
+    score = partial(lp.logit_lens, model, examples, {"pruned": pruned}, batch_tokens=8)
+    threads = {"processes": False, "n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
+    loopback = {"protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with distributed.Client(**threads, **loopback) as client:
+        scatter, submit = client.scatter, client.submit
+
+        def small_submit(function, *args, **options):
+            parcels = [arg for arg in args if isinstance(arg, workers._Parcel)]
+            assert len(pickle.dumps(parcels)) < sum(m.nbytes for m in pruned.matrices.values()) / 2
+            return submit(function, *args, **options)
+
+        monkeypatch.setattr(client, "submit", small_submit)
+        monkeypatch.setattr(
+            client, "scatter", lambda data, **more: sent.extend(data) or scatter(data, **more)
+        )
+        for _ in range(2):
+            same(score(client=client), score())
+            assert len(sent) == len(pruned.matrices)
+
+        submit_all = workers._submit
+
+        def losing_a_matrix(*args):
+            monkeypatch.setattr(workers, "_submit", submit_all)
+            with workers._lock:  # No piece can finish first.
+                futures = submit_all(*args)
+                client.cancel(workers._sent[pruned][client.id][0, "q"], force=True)
+            return futures
+
+        monkeypatch.setattr(workers, "_submit", losing_a_matrix)
+        same(score(client=client), score())
+        assert len(sent) == len(pruned.matrices) + 1
+
+        monkeypatch.setattr(workers, "SECONDS_WITHOUT_WORKERS", 0.5)
+        with workers._lock:  # The workers wait for this, and are closed meanwhile.
+            for worker in client.cluster.workers.values():
+                closing = partial(worker.close, executor_wait=False)
+                threading.Timer(1, client.loop.add_callback, [closing]).start()
+            with pytest.raises(RuntimeError, match="lost all its workers"):
+                lp.evaluate(model, examples, client=client)
+
+
+@pytest.mark.filterwarnings("ignore:The calibration text")
+def test_c4_is_streamed_once_for_a_cache(model, tmp_path, monkeypatch):
+    monkeypatch.delenv("LENS_PROBES_DATA", raising=False)
+    rows = [[{"text": tiny.TEXT}]]
+    monkeypatch.setattr("lens_probes.data.text.download", lambda *args, **options: rows.pop())
+    prune = partial(lp.prune, model, "wanda", samples=16, length=16)
+    assert prune(cache=tmp_path).settings == prune(cache=tmp_path).settings
+    with pytest.raises(IndexError):  # Without the cache it would stream again.
+        prune()

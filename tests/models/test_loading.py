@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 
 import lens_probes as lp
+from lens_probes.models import loading
 from tests import tiny
 
 
@@ -103,3 +104,31 @@ def test_an_export_killed_thirty_times_is_whole_or_absent(load, tmp_path, monkey
             assert (folder / name).read_bytes() == (expected / name).read_bytes()
     assert n_absent, "some kills must come before the end"
     tiny.plain(expected)
+
+
+def test_an_idle_gpu_is_mentioned_once_and_too_small_a_one_before_loading(folder_of, monkeypatch):
+    loaded = lp.load_model(folder_of("llama"))
+    loading._mention_the_gpu.cache_clear()
+    monkeypatch.setitem(loading._LOADERS, "bridge", lambda *args, **options: loaded)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    with pytest.warns(UserWarning, match="There is a GPU") as said:
+        for device in ("cpu", None, None):
+            lp.load_model(folder_of("llama"), device=device)
+    assert [warning.filename for warning in said] == [__file__]
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda gpu: (50_000, 0))
+    with pytest.raises(MemoryError, match=r"cannot offload the rest\. Use dtype='bfloat16'"):
+        lp.load_model(folder_of("llama"), device_map="auto")
+    lp.load_model(folder_of("llama"), device_map="auto", dtype="bfloat16")
+
+
+def test_downloads_show_their_progress_and_a_gated_model_its_instructions(monkeypatch):
+    from huggingface_hub.utils import are_progress_bars_disabled
+
+    def gated(*args, **options):
+        assert not are_progress_bars_disabled()
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it.")
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", gated)
+    with pytest.raises(FileNotFoundError, match=r"gated repo\. Make sure to have access"):
+        lp.load_model("some/model")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lens_probes as lp
-from lens_probes.jobs.workers import cluster
+from lens_probes.jobs.clusters import cluster
 from tests import tiny
 
 CASE = json.loads((Path(__file__).parents[1] / "cases" / "thinking.json").read_text())

@@ -5,6 +5,7 @@ import pytest
 
 import lens_probes as lp
 from lens_probes.study_files.reading import read_study
+from lens_probes.study_files.study import Study
 from tests import tiny
 from tests.pairs import write_pairs
 
@@ -125,3 +126,25 @@ def test_the_comparison_study_runs_on_harmless_prompts(run, data, folder_of):
         )
     assert run(f"run s.toml --model {folder_of('llama')} --limit 3")[0] == 0
     assert lp.load_result("out/s/comparison").rows["series"].nunique() == 6
+
+
+@pytest.mark.parametrize(("has_gpu", "default"), [(True, "cuda"), (False, "cpu")])
+def test_another_model_keeps_the_files_placement(
+    tmp_path, folder_of, monkeypatch, has_gpu, default
+):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+
+    def loading(placement, **options):
+        path = tmp_path / "s.toml"
+        analysis = 'analyses.a = { kind = "logit_lens", examples = "capitals" }'
+        path.write_text(f'models = [{{ name = "large", revision = "v1"{placement} }}]\n{analysis}')
+        (entry,) = Study(path, [str(folder_of("llama"))], None, **options).models.values()
+        return {key: value for key, value in entry.items() if value and key != "name_or_folder"}
+
+    spread = ', dtype = "bfloat16", device_map = "auto"'
+    assert loading(spread) == {"dtype": "bfloat16", "device_map": "auto"}
+    assert loading(spread, device="cuda:1", dtype="float16") == {
+        "dtype": "float16",
+        "device": "cuda:1",
+    }
+    assert loading("") == {"device": default}

@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from lens_probes.data.text import as_texts
 from lens_probes.engine.blocks import capture, capture_cheaply, embed
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.pruning.methods import Accumulate
+from lens_probes.jobs.texts import texts_for
 from lens_probes.models.matrices import Slot
 from lens_probes.models.network import Network, Stop
 from lens_probes.models.weights import swapped
@@ -35,7 +35,7 @@ def windows(
         _check_token_ids(runner.net, source)
         return source.long().cpu()
     _check_length(runner.net, length or 0)
-    texts, length = as_texts(source, "calibration"), length or min(runner.net.n_ctx, 2048)
+    texts, length = texts_for(runner, source, "calibration"), length or min(runner.net.n_ctx, 2048)
     documents = [runner.encoder.document(text) for text in texts if len(text) >= length]
     documents = [ids for ids in documents if len(ids) >= length]
     are_too_few = 4 * sum(len(ids) // length for ids in documents) < samples

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
@@ -14,6 +13,8 @@ from torch import Tensor
 
 from lens_probes.arguments import MAX_CALIBRATION_SAMPLES, at_least, at_most, one_of
 from lens_probes.engine.entry import uses_model
+from lens_probes.engine.memory import is_out_of_memory
+from lens_probes.engine.precision import full_precision
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.pruning.calibration import Stream, size_doubts, windows
 from lens_probes.interventions.pruning.methods import METHODS, PRUNERS, Method, Pruner
@@ -94,7 +95,7 @@ def prune(
     if method == "sparsegpt":
         settings["damping"] = damping
 
-    with runner.net.evaluating(), _full_precision():
+    with runner.net.evaluating(), full_precision():
         matrices, notes = _prune_blocks(runner, method, targets, tokens, damping)
     if tokens is not None:
         notes += size_doubts(runner.net, tokens, method)
@@ -136,17 +137,31 @@ def _prune_blocks(
     stream: Stream | None = None
     pruned: dict[Slot, Tensor] = {}
     notes: list[str] = []
+
+    def prune_block(layer: int) -> _PrunedBlock:
+        """When memory runs out, the calibration starts again with smaller batches."""
+        nonlocal stream
+        in_block = {matrix: level for matrix, level in targets.items() if matrix.layer == layer}
+        while True:
+            try:
+                if tokens is not None:
+                    stream = stream or Stream(runner, tokens)
+                    stream.advance_to(layer, pruned)
+                return _prune_block(runner.net, PRUNERS[method], in_block, stream, damping)
+            except (RuntimeError, MemoryError) as error:
+                n_rows = 0 if tokens is None else min(len(tokens), runner.budget // tokens.shape[1])
+                if not is_out_of_memory(error) or tokens is None or n_rows < 2:
+                    raise
+                stream, runner.budget = None, n_rows // 2 * tokens.shape[1]
+            torch.cuda.empty_cache()
+
     layers = sorted({matrix.layer for matrix in targets})
-    with runner.progress(len(layers), method) as bar:
+    with runner.progress(len(layers), f"Pruning by {method}", "blocks") as bar:
         for layer in layers:
             if store and (saved := store.get(digest([key, layer]))):
                 block = _PrunedBlock.from_arrays(saved, runner.net.dtype)
             else:
-                if tokens is not None:
-                    stream = stream or Stream(runner, tokens)
-                    stream.advance_to(layer, pruned)
-                in_block = {m: level for m, level in targets.items() if m.layer == layer}
-                block = _prune_block(runner.net, PRUNERS[method], in_block, stream, damping)
+                block = prune_block(layer)
                 if store:
                     store.put(digest([key, layer]), block.to_arrays())
             pruned |= {(layer, role): matrix for role, matrix in block.matrices.items()}
@@ -200,14 +215,3 @@ def _name(matrix: Matrix) -> str:
 def _describe(source: Any, tokens: Int[Tensor, "sample pos"]) -> str:
     name = f"{source} " if isinstance(source, str) else ""
     return f"{name}{len(tokens)}×{tokens.shape[1]} tokens {digest(tokens)[:16]}"
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """TF32 is too coarse for a Hessian."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,13 @@ class Weights(Intervention):
     def sparsity(self) -> float:
         """The measured share of zeros in the matrices of `table`."""
         return float((self.table["sparsity"] * self.table["size"]).sum() / self.table["size"].sum())
+
+    @property
+    def tensors(self) -> Mapping[Slot, Tensor]:
+        return self.matrices
+
+    def with_tensors(self, tensors: Mapping[Slot, Tensor]) -> Weights:
+        return replace(self, matrices=tensors)
 
     def plan(self, runner: Runner) -> Plan:
         key = ("checked weights", repr(self.made_with), tuple(self.matrices))

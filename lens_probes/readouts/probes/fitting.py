@@ -96,6 +96,7 @@ def fit_probes(
         "balance": balance,
         **how_fed(runner),
     }
+    identity.require_in_memory(runner.net, "Probes")
     unbalanced = probed_samples(runner, task, settings, labels, correct)
     probed = samples.balanced(unbalanced, seed) if balance else unbalanced
     fold = classifiers.split(probed.task, probed.labels, folds, seed, task.name)

@@ -16,6 +16,7 @@ from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.passes import Pass, stages_at
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.heads import scale_heads
 from lens_probes.interventions.layers import ablate_layers
@@ -90,6 +91,7 @@ def _findings(rows: pd.DataFrame) -> list[str]:
     ]
 
 
+@step_name("Taking direct effects")
 def _direct(runner: Runner, items: Sequence[Item], plans: Sequence[Plan]) -> Arrays:
     """Each head's, then each MLP's, contribution to the logit of each item's target."""
     net = runner.net

@@ -14,6 +14,7 @@ from lens_probes.data.example import Example, Task, derived
 from lens_probes.data.prompt import swap
 from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
+from lens_probes.engine.progress import counting
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head, Heads
 from lens_probes.interventions.heads import patch_heads
@@ -83,7 +84,8 @@ def faithfulness(
     steps = [(name, size, order[:size]) for name, order in orders for size in kept_sizes]
     others = [[head for head in net.heads if head not in kept] for _, _, kept in steps]
     names = pd.DataFrame([step[:2] for step in steps], columns=["condition", "n_heads"])
-    rows = name_groups(effects.measure(others), names)
+    with counting("Keeping sets of heads", len(others)):
+        rows = name_groups(effects.measure(others), names)
     rows = rows.groupby([*names, "task", "example"], sort=False).mean().reset_index()
     none_kept = rows.query("condition == 'ranked' and n_heads == 0")[["task", "example", "value"]]
     rows = rows.merge(none_kept.rename(columns={"value": "empty"}), how="left")

@@ -23,12 +23,14 @@ from lens_probes.engine.gradients import Trace, traced
 from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.passes import final_stage, stages_at
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Runner, require_finite
 from lens_probes.engine.scoring import divergence
 from lens_probes.readouts.metrics import of_outputs, weighted_targets
 from lens_probes.readouts.record import name_of
 
 
+@step_name("Screening heads")
 def slopes(
     runner: Runner,
     items: Sequence[Item],
@@ -74,7 +76,7 @@ def slopes(
         return level.detach().float().cpu(), change
 
     order, levels, changes = [], [], []
-    with runner.progress(len(items), "screening") as bar:
+    with runner.progress(len(items), "Screening heads") as bar:
         batches = runner.batches(items, work, share=False, pad=route.pad, apart=True)
         for indices, (level, change) in batches:
             order += indices

@@ -12,6 +12,7 @@ from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most, one_of
 from lens_probes.data.example import Task, derived
 from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
+from lens_probes.engine.progress import counting
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head
 from lens_probes.interventions.heads import scale_heads
@@ -140,7 +141,8 @@ def greedy(effects: Effects, k: int, direction: str, screen: int | None) -> Sear
                 effects, estimates, screen, lambda change: sign * change, chosen, promising
             )
             candidates = [all_heads[index] for index in promising]
-        rows = effects.measure([[*chosen, head] for head in candidates])
+        with counting(f"Finding head {size} of {k}, candidate", len(candidates)):
+            rows = effects.measure([[*chosen, head] for head in candidates])
         winner = int((sign * changes(rows)).idxmax())
         chosen.append(candidates[winner])
         winners_rows.append(

@@ -10,6 +10,7 @@ import pandas as pd
 from lens_probes.arguments import at_least
 from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
+from lens_probes.engine.progress import counting
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.head import Head, Heads
 from lens_probes.interventions.heads import scale_heads
@@ -101,7 +102,8 @@ def _rows_by_position(
     at_each = [effects.at(position) for position in sweep.positions]
     labels = sweep.table["position"].to_numpy()
     if screen is None:  # All in one call, which runs the clean and corrupted prompts only once.
-        rows = effects.under([at.condition([head]) for head in heads for at in at_each])
+        with counting("Sweeping heads by position", len(heads) * len(at_each)):
+            rows = effects.under([at.condition([head]) for head in heads for at in at_each])
         rows["group"], position = divmod(rows["group"], len(at_each))
         rows = _name_heads(rows, heads, estimated=False)
         rows.insert(3, "position", labels[position])
@@ -133,7 +135,9 @@ def sweep_rows(effects: Effects, heads: Sequence[Head], screen: int | None) -> p
 
 
 def _measure_each(effects: Effects, heads: Sequence[Head]) -> pd.DataFrame:
-    return _name_heads(effects.measure([[head] for head in heads]), heads, estimated=False)
+    with counting("Sweeping heads", len(heads)):
+        rows = effects.measure([[head] for head in heads])
+    return _name_heads(rows, heads, estimated=False)
 
 
 def _name_heads(rows: pd.DataFrame, heads: Sequence[Head], *, estimated: bool) -> pd.DataFrame:

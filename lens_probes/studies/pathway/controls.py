@@ -16,6 +16,7 @@ from lens_probes.data.items import Item
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.gradients import traced
 from lens_probes.engine.plan import Plan
+from lens_probes.engine.progress import step_name
 from lens_probes.engine.runner import Arrays, Condition, Runner, require_finite
 from lens_probes.interventions.knockout import knockout
 from lens_probes.interventions.layers import LAYER_SITES
@@ -131,6 +132,7 @@ def mean_saliency(
     return values
 
 
+@step_name("Taking saliency")
 def saliency(
     runner: Runner,
     items: Sequence[Item],
@@ -165,7 +167,7 @@ def saliency(
     values = np.empty((1, len(items)), np.float32)
     pad = runner.route(plans).pad
     budget = runner.budget // 4  # Gradients need more memory than a forward pass.
-    with runner.progress(len(items), "saliency") as bar:
+    with runner.progress(len(items), "Taking saliency") as bar:
         for indices, means in runner.batches(items, of_batch, share=False, pad=pad, budget=budget):
             values[0, indices] = means.numpy()
             bar.update(len(indices))

@@ -13,6 +13,7 @@ from lens_probes.arguments import one_of
 from lens_probes.data.example import Span, Task
 from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
+from lens_probes.engine.progress import heading
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.knockout import knockout
 from lens_probes.interventions.layers import LAYER_SITES
@@ -116,16 +117,19 @@ def pathways(
 
     studied: dict[str, Tables] = {}
     failures = []
-    for marked in [marking.mark(task, key) for task in tasks]:
+    for number, marked in enumerate([marking.mark(task, key) for task in tasks], 1):
         name = marked.task.name
-        unbalanced = _answer(runner, marked.task, correct, settings)
+        title = f"{name} ({number}/{len(tasks)})"
+        with heading(title):
+            unbalanced = _answer(runner, marked.task, correct, settings)
         answered = samples.balanced(unbalanced, seed) if balance else unbalanced
         try:
             fold = split(answered.task, answered.labels, folds, seed, name)
         except ValueError as error:  # Too few right or too few wrong answers to fit a probe.
             failures.append(str(error))
         else:
-            studied[name] = marked.renumber(_study(runner, answered, fold, settings))
+            with heading(title):
+                studied[name] = marked.renumber(_study(runner, answered, fold, settings))
             if balance:
                 studied[name]["balance"] = samples.balance_table(unbalanced, answered)
     if not studied:

@@ -1,0 +1,69 @@
+"""One bar at a time, which names its step and counts what the user counts."""
+
+import sys
+
+import pytest
+
+import lens_probes as lp
+from lens_probes.engine import progress
+from tests.pairs import pairs
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def bars(monkeypatch):
+    """Each bar's text, with its settings and the counts that it showed."""
+    shown, open_now = {}, []
+
+    class Recording:
+        def __init__(self, **settings):
+            self.n, self.counts, self.settings = 0, [], settings
+            shown[f"{settings['desc']} /{settings['total']}{settings['unit']}"] = self
+
+        def __enter__(self):
+            assert not open_now
+            open_now.append(self)
+            return self
+
+        def __exit__(self, *error):
+            open_now.pop()
+
+        def update(self, amount):
+            self.n += amount
+            self.counts.append(round(self.n, 6))
+
+    monkeypatch.setattr(progress, "tqdm", Recording)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    return shown
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_sweep_counts_heads_whatever_its_batches(model, bars, tmp_path, cached):
+    options = {"batch_tokens": 12, "cache": tmp_path if cached else None}
+    lp.sweep_heads(model, pairs(), ablate=lp.patch_heads, **options)
+    counts = bars["Sweeping heads /12"].counts
+    assert counts == sorted(counts) and counts[-1] == 12 and len(set(counts)) > 12
+
+
+def test_a_study_says_which_step_it_is_in_and_spares_a_log_file(folder_of, bars, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'models = ["{folder_of("llama")}"]\n'
+        'analyses.first = { kind = "evaluate", tasks = "capitals" }\n'
+        'analyses.second = { kind = "logit_lens", examples = "ioi" }'
+    )
+    lp.run_study(tmp_path / "s.toml", tmp_path / "out", limit=5)
+    assert bars["Step 1/2, first: Scoring /5 examples"].counts[-1] == 5
+    assert bars["Step 2/2, second: Reading the lens /5 examples"].settings["mininterval"] == 60
+
+
+def test_a_real_bar_shows_its_name_and_count(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
+    tqdm = progress.tqdm
+    monkeypatch.setattr(progress, "tqdm", lambda **settings: tqdm(**settings, disable=False))
+    with (
+        progress.counting("Sweeping heads", 144),
+        progress.bar(1000, "", "", 0, silent=False) as bar,
+    ):
+        bar.update(215)
+    assert "Sweeping heads 31/144 |" in capsys.readouterr().err

@@ -43,7 +43,7 @@ _BUILT_IN = (
     Metric("prob", "prob", "Answer probability (0–1)", floor=0),
     Metric("rank", "rank", "Answer rank (1 = top token)", floor=1),
     Metric("logit_diff", "logit_diff", "Logit difference (nats)"),
-    Metric("prob_diff", "prob_diff", "Probability difference (−1 to 1)"),
+    Metric("prob_diff", "prob_diff", "Probability difference"),
     Metric("entropy", "entropy", "Entropy (nats)", floor=0),
     Metric("kl_to_output", "kl_to_output", "KL from the model's output (nats)", floor=0),
     Metric("weight", "weight", "Attention weight (0–1)", floor=0),

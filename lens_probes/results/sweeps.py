@@ -50,7 +50,7 @@ def position_map(plot: Plot, table: pd.DataFrame, y_title: str) -> go.Figure:
     """A heat map of positions against the column `name`, whose values go from the bottom up."""
     column, title = shown(plot)
     tables = panels(table, varying(table, ["model"]))
-    height = max(320, 110 + 16 * table["name"].nunique())
+    height = max(420, 110 + 16 * table["name"].nunique())
     x_title = "Position, with the first example's token"
     canvas = Canvas([name for name, _ in tables], x_title, y_title, share_y=False, height=height)
     for panel, (_, cells) in enumerate(tables):
@@ -144,4 +144,7 @@ def _position_labels(result: Measured, cells: pd.DataFrame) -> list[str]:
     keys = list(cells.filter(["model", "position"]))
     known = result.tables["positions"].drop_duplicates(keys)
     positions = cells[keys].drop_duplicates().merge(known, how="left")
-    return [text(f"{row.position} {row.token.strip()}".strip()) for row in positions.itertuples()]
+    return [
+        text(f"{row.position}: {row.token.strip(' ')}" if row.token else row.position)
+        for row in positions.itertuples()
+    ]

@@ -63,7 +63,7 @@ def test_the_picture_of_one_prompt_equals_hugging_faces(model, hf):
     theirs, rows = patterns(hf, oracle.encode(hf, prompt)), result.rows
     cells = tuple(rows[column].tolist() for column in ("layer", "head", "query", "key"))
     np.testing.assert_allclose(rows["weight"], theirs[cells], atol=1e-5)
-    assert len(rows) == 2 * 15 and result.plot().data[0].x[3] == "3 Peru"
+    assert len(rows) == 2 * 15 and result.plot().data[0].x[3] == "3: Peru"
     with pytest.raises(ValueError, match="past the limit"):
         lp.attention_pattern(
             model, [prompt], lp.all_but([]), {str(i): lp.scale_heads("0.0") for i in range(4)}

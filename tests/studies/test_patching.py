@@ -226,7 +226,7 @@ def test_a_sweep_by_position_equals_single_edits_and_is_stored(model, tmp_path):
         lp.measure(model, pairs(), edit).summary()["value"][1], abs=1e-6
     )
     assert len(summary) == 12 and len(sweep.heads) == 4
-    assert sweep.plot().data[0].x == ("place", "-1 to", "0, 1")
+    assert sweep.plot().data[0].x == ("place", "-1: to", "0, 1")
     assert len(sweep.plot(by="position").data) == 3
     screened = lp.sweep_heads(model, pairs(), ablate=lp.patch_heads, positions="each", screen=4)
     exact = lp.sweep_heads(model, pairs(), ablate=lp.patch_heads, positions="each")

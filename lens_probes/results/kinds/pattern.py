@@ -24,7 +24,7 @@ def _draw(plot: Plot) -> go.Figure:
     for panel, (_, table) in enumerate(tables):
         grid = table.pivot(index="query", columns="key", values="weight")
         tokens = table.drop_duplicates("query")["query_token"]
-        labels = [text(f"{position} {token.strip(' ')}") for position, token in enumerate(tokens)]
+        labels = [text(f"{position}: {token.strip(' ')}") for position, token in enumerate(tokens)]
         trace = go.Heatmap(
             z=grid.to_numpy().tolist(),
             x=labels,

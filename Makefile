@@ -6,7 +6,9 @@ WITH ?=
 # Some test files or folders. All unless given.
 TESTS ?=
 BIN := $(VENV)/bin
-# The tests that depend on the version of TransformerLens.
+# The tests that depend on the version of TransformerLens. Under 3.9, MODEL_FILTER keeps those of
+# HookedTransformer, and of the bridge only its own checks: `make test` runs the others on a bridge.
+MODEL_FILTER := hooked or (test_conformance and (fast or layers or knockout or generation)) or test_architectures or test_loading or test_released
 MODEL_TESTS := $(addprefix tests/,models engine interventions jobs readouts studies \
 	test_conformance.py test_real_models.py test_released.py)
 
@@ -22,7 +24,7 @@ test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow -s
 
 test-tl3:
-	$(MAKE) test VENV=.venv-tl3 WITH="'transformer-lens==3.9.*'" TESTS="$(MODEL_TESTS)"
+	$(MAKE) test VENV=.venv-tl3 WITH="'transformer-lens==3.9.*'" TESTS="$(MODEL_TESTS) -k '$(MODEL_FILTER)'"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -41,5 +41,5 @@ def tokens_of(model, task):
 def write_pairs(path):
     """The pairs as a CSV file, and after them one of unequal length."""
     lines = [f"{e.prompt},{e.corrupted},{','.join(e.choices)}" for e in pairs()]
-    lines = ["clean,corrupted,answer,wrong_answer", *lines, "John went to,John went,Lima,Rome"]
+    lines = ["prompt,corrupted,answer,wrong_answer", *lines, "John went to,John went,Lima,Rome"]
     Path(path).write_text("\n".join(lines))

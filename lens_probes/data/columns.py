@@ -21,7 +21,6 @@ USUAL_NAMES = {
         "prompts questions inputs text sentence ctx template_zs",
         "template q",
         "statement",
-        "clean clean_prompt",
     ),
     "answers": (
         "answer answers possible_answers target targets correct_answer gold_answer "

@@ -75,7 +75,7 @@ def _features(runner: Runner) -> dict[str, Callable[[], Any]]:
         "scaling at q": lambda: run_under(scale_heads(heads, site="q")),
         "means at q": lambda: run_under(layer_mean_heads(heads, site="q")),
         "layer edits": lambda: run_under(
-            [ablate_layers(layers, site=site, positions=0) for site in ("attn", "resid")]
+            [ablate_layers(layers, site="attn"), ablate_layers(layers, site="resid", positions=0)]
         ),
         "attention weights": lambda: attention(model, _EXAMPLES, heads, bos=bos),
         "knockout before the softmax": lambda: run_under(knockout([-2], layers=layers)),

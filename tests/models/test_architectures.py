@@ -23,6 +23,9 @@ def scores(model, examples, intervention):
     return edited
 
 
+SHORTCUTS = {"key-value cache", "fast path", "starting at the first edited token"}
+
+
 def failing(model):
     return lp.check_model(model).query("not works").set_index("feature")["note"].to_dict()
 
@@ -82,7 +85,7 @@ def test_a_hybrid_is_edited_where_it_has_attention_and_refused_elsewhere(load, e
     with pytest.raises(ValueError, match=r"layers=\[3\]"):
         lp.logit_lens(model, examples, {"e": lp.knockout(1)})
     notes = failing(model)
-    assert set(notes) == {"means at q", "pruning attention", "key-value cache", "fast path"}
+    assert set(notes) == {"means at q", "pruning attention", *SHORTCUTS}
     assert "raised ValueError: Layer 0" in notes["fast path"]
 
 
@@ -169,7 +172,7 @@ def test_live_lora_layers_are_read_rightly_and_must_be_merged_for_pruning(
 
 def test_an_attention_only_toy_works(folder_of, examples, tokens, tmp_path):
     toy = tiny.toy(folder_of("llama"))
-    assert set(failing(toy)) - {"key-value cache", "fast path"} == {
+    assert set(failing(toy)) - SHORTCUTS == {
         "lens between attention and MLP",
         "pruning MLPs",
     }

@@ -107,6 +107,17 @@ def test_patching_outside_the_key_is_on_request_and_spares_the_key(planted_model
     assert flips["random_patching"] < flips["patching"] / 2
 
 
+def test_a_short_random_span_is_doubted_only_if_that_control_ran(planted_model):
+    def doubts(controls):
+        whole = {"key": lambda question: (0, len(question) - 1), "permutations": 5}
+        study = planted.study(
+            planted_model, planted.questions(40, "??+-"), controls=controls, **whole
+        )
+        return " ".join(study.warnings)
+
+    assert "random control" in doubts(["random"]) and "random control" not in doubts([])
+
+
 def test_vanilla_experts_miss_what_the_groups_own_experts_learn():
     """One feature holds the label, with opposite signs in the groups. Another tells them apart."""
     rng = np.random.default_rng(0)

@@ -7,6 +7,7 @@ token. A tokenizer that splits numbers into digits cannot tell the answers apart
 from __future__ import annotations
 
 import random
+from itertools import product
 
 from lens_probes.data.example import Example
 
@@ -26,13 +27,12 @@ def greater_than() -> list[Example]:
 
     The corrupted prompt starts in the year 01. The span `start` is the start year's last two digits.
     """
-    return [_example(row) for row in range(SIZE)]
+    spans = list(product(EVENTS.split(), CENTURIES, STARTS))
+    return [_example(*span) for span in random.Random("greater_than").sample(spans, SIZE)]
 
 
-def _example(row: int) -> Example:
-    rng = random.Random(f"greater_than {row}")
-    words = {"event": rng.choice(EVENTS.split()), "century": rng.choice(CENTURIES)}
-    start = rng.choice(STARTS)
+def _example(event: str, century: int, start: int) -> Example:
+    words = {"event": event, "century": century}
     offset = len(TEMPLATE.partition("{start}")[0].format(**words))
     return Example(
         TEMPLATE.format(**words, start=start),

@@ -131,6 +131,7 @@ def _gap_finding(name: str, by_layer: pd.DataFrame, best_layer: int) -> str:
 def doubts(tables: dict[str, pd.DataFrame]) -> list[str]:
     samples = tables["samples"]
     layer = samples["layer"].iloc[0]
+    ran_random_control = tables["rows"]["condition"].isin(["random", "random_patching"]).any()
     return [
         *_dropped_samples(tables["dropped"]),
         *_tiny_groups(samples, layer),
@@ -142,7 +143,7 @@ def doubts(tables: dict[str, pd.DataFrame]) -> list[str]:
         *_reversed_gap(tables["gaps"], layer),
         *_shared_answers(samples),
         *_one_surviving_answer(samples),
-        *_short_random_spans(samples),
+        *(_short_random_spans(samples) if ran_random_control else ()),
     ]
 
 
@@ -192,7 +193,7 @@ def _reversed_gap(gaps: pd.DataFrame, layer: int) -> Iterator[str]:
     accuracy = gaps.set_index(["layer", "metric"]).loc[(layer, "accuracy")]
     for side in ("right", "wrong"):
         within = accuracy[f"gap_predicted_{side}"]
-        if accuracy.gap * within < 0:
+        if accuracy.gap * np.round(within) < 0:  # Less than half a point is no reversal.
             yield (
                 f"The accuracy gap of {accuracy.gap:+.0f} points reverses, to {within:+.0f}, "
                 f"among the samples predicted {side}."

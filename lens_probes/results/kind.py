@@ -68,6 +68,8 @@ class Kind:
         views: Names the figures that a report shows, the default first. If it is not given, the
             report shows the first metric.
         more_views: From the summary, further figures that `plot` can draw.
+        html: A view of the kind's own, as self-contained HTML. Unless it is empty, a notebook shows
+            it in place of the summary, and a report in place of the figures.
         aliases: Other names that `plot` accepts for a view.
         headline: Picks the rows to read first, from the result and its summary.
         headline_rows: How many of them a report shows.
@@ -85,6 +87,7 @@ class Kind:
     draw: Callable[[Plot], go.Figure]
     views: Callable[[Measured], list[str]] | None = None
     more_views: Callable[[pd.DataFrame], list[str]] = lambda summary: []
+    html: Callable[[Measured], str] = lambda result: ""
     aliases: Mapping[str, str] = field(default_factory=dict)
     headline: Callable[[Measured, pd.DataFrame], pd.DataFrame] = lambda result, summary: summary
     headline_rows: int = 48

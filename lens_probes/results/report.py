@@ -90,6 +90,7 @@ def _section(name: str, result: Result) -> dict[str, Any]:
         "kind": kind,
         "interventions": _interventions(result),
         "hooks": pages.hooks(result),
+        "own_view": kind.html(result),
         "figures": [_figure(result, view) for view in figures.views(result)],
         "headline": kind.headline(result, summary),
         "prompts": pages.marked_prompts(result),

@@ -183,6 +183,7 @@ class Result:
             "notebook.html",
             result=self,
             hooks=pages.hooks(self),
+            own_view=kinds.named(self.kind).html(self),
             headline=kinds.headline(self),
             prompts=pages.marked_prompts(self),
         )

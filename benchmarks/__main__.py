@@ -8,7 +8,7 @@ import sys
 from functools import partial
 from importlib.metadata import version
 
-from benchmarks import heads, measuring, patching, pathways, pruning, readouts, workers
+from benchmarks import heads, measuring, patching, pathways, probes, pruning, readouts, workers
 
 CASES = {
     "sweep": heads.sweep,
@@ -24,6 +24,7 @@ CASES = {
     "evaluate": readouts.evaluate,
     "lens": readouts.lens,
     "pruning": pruning.pruning,
+    "probes": probes.probes,
     "pathways": pathways.pathways,
     "pathways-memory": pathways.pathways_memory,
     "workers": workers.workers,

@@ -2,51 +2,27 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from scipy.special import expit, logit
-from sklearn import config_context
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from scipy.special import expit
 from sklearn.model_selection import StratifiedGroupKFold
-from threadpoolctl import threadpool_limits
 
 from lens_probes.data.example import Example
 from lens_probes.readouts.answers import normalise
+from lens_probes.readouts.probes.logistic import Cache, Features, Labels, Training, fit_all
 from lens_probes.results.intervals import auroc
-
-Features = Float[np.ndarray, "example layer d_model"]
-Labels = Bool[np.ndarray, "example"]
-
-
-def fit(
-    features: Float[np.ndarray, "example d_model"], labels: Labels, c: float
-) -> Float[np.ndarray, "d_model+1"]:
-    """Weights on the raw features, then the bias. One class, or none, gives a constant probe."""
-    if labels.all() or not labels.any():
-        return np.append(
-            np.zeros(features.shape[1]), logit((labels.sum() + 0.5) / (len(labels) + 1))
-        )
-    mean, spread = features.mean(0, dtype=float), features.std(0, dtype=float)
-    spread[spread <= 1e-5 * np.abs(mean) + 1e-12] = np.inf  # Constant but for rounding.
-    model = LogisticRegression(C=c, max_iter=500).fit((features - mean) / spread, labels)
-    weight = model.coef_[0] / spread
-    return np.append(weight, model.intercept_[0] - weight @ mean)
 
 
 def fit_layers(
-    features: Features, labels: Labels, c: float
+    features: Features, labels: Labels, c: float, cache: Cache = None
 ) -> Float[np.ndarray, "layer d_model+1"]:
-    with many_small_fits():
-        return np.array([fit(features[:, layer], labels, c) for layer in range(features.shape[1])])
+    return fit_all(features, [Training(labels, np.ones(len(labels), bool))], c, cache)[0]
 
 
 def predict(
@@ -65,15 +41,15 @@ class CrossValidated:
 
     @classmethod
     def fit(
-        cls, features: Features, labels: Labels, fold: Int[np.ndarray, "example"], c: float
+        cls,
+        features: Features,
+        labels: Labels,
+        fold: Int[np.ndarray, "example"],
+        c: float,
+        cache: Cache = None,
     ) -> CrossValidated:
-        layers = range(features.shape[1])
-        with many_small_fits():
-            probes = [
-                [fit(features[fold != k, layer], labels[fold != k], c) for layer in layers]
-                for k in range(fold.max() + 1)
-            ]
-        return cls(np.array(probes), fold)
+        trainings = [Training(labels, fold != k) for k in range(fold.max() + 1)]
+        return cls(fit_all(features, trainings, c, cache), fold)
 
     def predict(
         self, features: Features, examples: np.ndarray | None = None
@@ -87,17 +63,20 @@ class CrossValidated:
 
 
 def choose_layers(
-    features: Features, labels: Labels, fold: Int[np.ndarray, "example"], c: float
+    features: Features,
+    labels: Labels,
+    fold: Int[np.ndarray, "example"],
+    c: float,
+    cache: Cache = None,
 ) -> Int[np.ndarray, "example"]:
     """For each example the best layer, by a cross-validation in which its own fold takes no part."""
     count, layers = fold.max() + 1, range(features.shape[1])
     inner = np.empty((count, *features.shape[:2]))
-    with many_small_fits():
-        for first, second in combinations(range(count), 2):
-            train = (fold != first) & (fold != second)
-            probes = np.array([fit(features[train, layer], labels[train], c) for layer in layers])
-            for outer, test in ((first, second), (second, first)):
-                inner[outer, fold == test] = predict(probes, features[fold == test])
+    pairs = list(combinations(range(count), 2))
+    trainings = [Training(labels, ~np.isin(fold, pair)) for pair in pairs]
+    for pair, probes in zip(pairs, fit_all(features, trainings, c, cache), strict=True):
+        for outer, test in (pair, pair[::-1]):
+            inner[outer, fold == test] = predict(probes, features[fold == test])
     scores = [
         [auroc(labels[fold != k], inner[k, fold != k, layer])[0] for layer in layers]
         for k in range(count)
@@ -148,11 +127,3 @@ def shuffle(labels: Labels, fold: Int[np.ndarray, "example"], seed: int) -> Labe
     for k in range(fold.max() + 1):
         shuffled[fold == k] = rng.permutation(labels[fold == k])
     return shuffled
-
-
-@contextmanager
-def many_small_fits() -> Iterator[None]:
-    """Threads only slow fits of this size down."""
-    with threadpool_limits(1), config_context(assume_finite=True), warnings.catch_warnings():
-        warnings.filterwarnings("once", category=ConvergenceWarning)
-        yield

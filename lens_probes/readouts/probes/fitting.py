@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, Unpack
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from lens_probes.arguments import at_least, one_of
 from lens_probes.data.tasks import as_task
@@ -103,14 +103,15 @@ def fit_probes(
     (features,) = features_under(runner, probed.items, site, position, [()])
 
     shuffled = classifiers.shuffle(probed.labels, fold, seed)
-    p_probe = CrossValidated.fit(features, probed.labels, fold, c).predict(features)
-    p_shuffled = CrossValidated.fit(features, shuffled, fold, c).predict(features)
+    p_probe = CrossValidated.fit(features, probed.labels, fold, c, runner.cache).predict(features)
+    p_shuffled = CrossValidated.fit(features, shuffled, fold, c, runner.cache).predict(features)
     axes: Any = [
         with_p_true(runner, probed).assign(fold=fold, label_shuffled=shuffled),
         {"layer": range(runner.net.n_layers)},
     ]
     tables = {"dropped": probed.dropped}
-    findings = [_held_out_finding(features, probed, fold, c, p_probe)]
+    layers = classifiers.choose_layers(features, probed.labels, fold, c, runner.cache)
+    findings = [_held_out_finding(probed, layers, p_probe)]
     if balance:
         tables["balance"] = samples.balance_table(unbalanced, probed)
         findings.append(samples.balance_finding(tables["balance"]))
@@ -128,24 +129,21 @@ def fit_probes(
         findings=findings,
         doubts=doubts,
     )
-    weights = classifiers.fit_layers(features, probed.labels, c)
+    weights = classifiers.fit_layers(features, probed.labels, c, runner.cache)
     return Probes(weights, settings, identity.signature(runner.net), result)
 
 
 def _held_out_finding(
-    features: classifiers.Features,
     probed: samples.Samples,
-    fold: np.ndarray,
-    c: float,
+    layer: Int[np.ndarray, "example"],
     p_probe: Float[np.ndarray, "example layer"],
 ) -> str:
-    """The score when the layer too is chosen without the test fold."""
-    layer = classifiers.choose_layers(features, probed.labels, fold, c)
-    scores = p_probe[np.arange(len(fold)), layer]
+    """The score when each example's layer too is chosen without its fold."""
+    scores = p_probe[np.arange(len(layer)), layer]
     value, low, high = auroc(probed.labels, scores, cluster=probed.questions)
     conclusion = "is better than chance" if low > 0.5 else "is not clearly better than chance"
     return (
         f"At the layer chosen on each split's training folds ({', '.join(map(str, np.unique(layer)))}), "
         f"the AUROC is {value:.2f} ({low:.2f} to {high:.2f}). So, allowing for the choice among "
-        f"{features.shape[1]} layers, the probe {conclusion}."
+        f"{p_probe.shape[1]} layers, the probe {conclusion}."
     )

@@ -18,7 +18,7 @@ from lens_probes.readouts.answers import normalise
 from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.generation import Judge, line_end, replies
 from lens_probes.readouts.likelihood import likelihoods
-from lens_probes.readouts.probes.classifiers import Labels
+from lens_probes.readouts.probes.logistic import Labels
 from lens_probes.results.clusters import question_id
 
 BALANCING = "balancing"  # The reason that the table "dropped" gives.

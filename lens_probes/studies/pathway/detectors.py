@@ -8,14 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from lens_probes.readouts.probes.classifiers import (
-    CrossValidated,
-    Features,
-    Labels,
-    fit,
-    many_small_fits,
-    predict,
-)
+from lens_probes.readouts.probes.classifiers import CrossValidated, predict
+from lens_probes.readouts.probes.logistic import Cache, Features, Labels, Training, fit_all
 from lens_probes.results.intervals import auroc
 from lens_probes.results.summary import DETECTORS, aurocs
 from lens_probes.studies.pathway.nulls import flips
@@ -43,6 +37,7 @@ def detector_table(
     layers: Int[np.ndarray, "example"],
     c: float,
     seed: int,
+    cache: Cache = None,
 ) -> pd.DataFrame:
     """AUROCs at each fold's layer: the plain probe, the baselines, Mixture-of-Probes and its two ablations.
 
@@ -51,7 +46,7 @@ def detector_table(
     ablation draws π at random. The other trains the experts on random subsets of the groups' sizes.
     """
     labels, fold = samples["label"].to_numpy(bool), samples["fold"].to_numpy()
-    mixture = _fit_mixture(clean, blocked, labels, fold, layers, c, seed)
+    mixture = _fit_mixture(clean, blocked, labels, fold, layers, c, seed, cache)
     random_gate = np.random.default_rng(seed).random(len(labels))
     scores = samples.assign(
         mixture=mixture.mix(mixture.gate),
@@ -87,38 +82,29 @@ def _fit_mixture(
     layers: Int[np.ndarray, "example"],
     c: float,
     seed: int,
+    cache: Cache,
 ) -> _Mixture:
     """Score each fold with a gate and two experts that were fitted on the other folds."""
-    gate, expert_q, expert_a, vanilla_q, vanilla_a = np.empty((5, len(labels)))
+    scores = np.empty((5, len(labels)))
     rng = np.random.default_rng(seed)
     for test_fold in range(fold.max() + 1):
         train, test = fold != test_fold, fold == test_fold
         layer = layers[test][0]
-        train_features, train_labels, test_features = (
-            clean[train, layer],
-            labels[train],
-            clean[test, layer],
-        )
+        train_features, train_labels = clean[train, layer, None], labels[train]
         # The training samples' groups come from an inner cross-validation, so no test label is used.
         inner_fold = np.unique(fold[train], return_inverse=True)[1]
-        probes = CrossValidated.fit(train_features[:, None], train_labels, inner_fold, c)
-        before = probes.predict(train_features[:, None])
-        after = probes.predict(blocked[train, layer][:, None])
+        probes = CrossValidated.fit(train_features, train_labels, inner_fold, c, cache)
+        before = probes.predict(train_features)
+        after = probes.predict(blocked[train, layer, None])
         q_anchored = flips(before, after)[:, 0]
         # The draw starts from an order by content, so that the samples' order does not change it.
         at_random = np.zeros(len(q_anchored), bool)
         by_content = np.argsort(before[:, 0], kind="stable")
         at_random[rng.permutation(by_content)[: q_anchored.sum()]] = True
-        experts = (
-            (expert_q, q_anchored),
-            (expert_a, ~q_anchored),
-            (vanilla_q, at_random),
-            (vanilla_a, ~at_random),
-        )
-        with many_small_fits():
-            gate[test] = predict(fit(train_features, q_anchored, c), test_features)
-            for expert, group in experts:
-                expert[test] = predict(
-                    fit(train_features[group], train_labels[group], c), test_features
-                )
+        of_gate = Training(q_anchored, np.ones_like(q_anchored))
+        groups = (q_anchored, ~q_anchored, at_random, ~at_random)
+        trainings = [of_gate, *(Training(train_labels, group) for group in groups)]
+        for row, probe in enumerate(fit_all(train_features, trainings, c, cache)[:, 0]):
+            scores[row, test] = predict(probe, clean[test, layer])
+    gate, expert_q, expert_a, vanilla_q, vanilla_a = scores
     return _Mixture(gate, expert_q, expert_a, gate * vanilla_q + (1 - gate) * vanilla_a)

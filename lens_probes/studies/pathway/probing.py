@@ -14,7 +14,8 @@ from lens_probes.data.items import Item
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.knockout import knockout
 from lens_probes.readouts.activations import features
-from lens_probes.readouts.probes.classifiers import CrossValidated, Features, choose_layers
+from lens_probes.readouts.probes.classifiers import CrossValidated, choose_layers
+from lens_probes.readouts.probes.logistic import Features
 from lens_probes.results.intervals import auroc
 from lens_probes.studies.pathway import verdicts
 from lens_probes.studies.pathway.detectors import detector_table
@@ -72,20 +73,20 @@ def probe(
 ) -> Readings:
     """`about` has a row for each item, with its `label`, `label_shuffled`, `fold` and `cluster`."""
     labels, shuffled_labels = about["label"].to_numpy(bool), about["label_shuffled"].to_numpy(bool)
-    fold, c = about["fold"].to_numpy(), settings.c
+    fold, c, cache = about["fold"].to_numpy(), settings.c, runner.cache
     block_key = (knockout("key", when=settings.when),)
     clean = features(runner, items, settings.site)
     blocked = features(runner, items, settings.site, condition=block_key)
-    probes = CrossValidated.fit(clean, labels, fold, c)
+    probes = CrossValidated.fit(clean, labels, fold, c, cache)
     scores = Scores(
         clean=probes.predict(clean),
         knockout=probes.predict(blocked),
-        retrained=CrossValidated.fit(blocked, labels, fold, c).predict(blocked),
-        shuffled=CrossValidated.fit(clean, shuffled_labels, fold, c).predict(clean),
+        retrained=CrossValidated.fit(blocked, labels, fold, c, cache).predict(blocked),
+        shuffled=CrossValidated.fit(clean, shuffled_labels, fold, c, cache).predict(clean),
     )
     # The best layer's score is optimistic. So the verdict and the detectors read each sample at a
     # layer that was chosen without its fold.
-    layers = choose_layers(clean, labels, fold, c)
+    layers = choose_layers(clean, labels, fold, c, cache)
     fair = scores.at(layers)
     scored = about.assign(
         p_probe=fair.clean, p_shuffled=fair.shuffled, flipped=flips(fair.clean, fair.knockout)
@@ -102,7 +103,7 @@ def probe(
         verdict=verdicts.verdict(
             labels[once], fair.clean[once], fair.knockout[once], fair.retrained[once], fold[once]
         ),
-        detectors=detector_table(scored, clean, blocked, layers, c, settings.seed),
+        detectors=detector_table(scored, clean, blocked, layers, c, settings.seed, cache),
     )
 
 

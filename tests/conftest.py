@@ -23,7 +23,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BACKENDS = ["bridge", "hooked"] if version("transformer-lens").startswith("3.") else ["bridge"]
+BACKENDS = {"2": ["hooked"], "3": ["bridge", "hooked"], "4": ["bridge"]}[
+    version("transformer-lens")[0]
+]
 
 
 @pytest.fixture(scope="session")

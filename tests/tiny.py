@@ -171,13 +171,14 @@ def build(architecture, folder, seed=0, **overrides):
 def toy(folder):
     """In whichever class this TransformerLens builds its own models. `folder` has a tokenizer."""
     import transformer_lens
-    from transformer_lens.model_bridge import TransformerBridge
 
     vocabulary = transformers.AutoTokenizer.from_pretrained(folder)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        if version("transformer-lens").startswith("3."):
+        if version("transformer-lens")[0] in "23":
             return transformer_lens.HookedTransformer(TOY | {"device": "cpu"}, vocabulary)
+        from transformer_lens.model_bridge import TransformerBridge
+
         return TransformerBridge.boot_native(dict(TOY), tokenizer=vocabulary, device="cpu")
 
 

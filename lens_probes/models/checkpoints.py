@@ -14,7 +14,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from lens_probes.models import user_hooks, vocabulary, weights
+from lens_probes.models import hooked, user_hooks, versions, vocabulary, weights
 from lens_probes.models.careful_loading import load_complete, no_installs, quietly
 from lens_probes.models.loading import load_model, read_config, recipe, require_checkpoint
 from lens_probes.models.matrices import Matrix, Slot
@@ -33,13 +33,12 @@ def write_checkpoint(
         raise FileExistsError(
             f"{folder} is not an empty folder. A checkpoint is never written over files."
         )
-    bridge = _with_hugging_face_inside(net)
     with quietly():
-        hf_model = _plain_copy(bridge)
+        hf_model, as_stored = _hugging_face_model(net)
         for matrix in weights.matrices(net):
             # Write all matrices: the user may have changed some, which the copy would not show.
             new = [matrices.get(slot, weights.read(net, slot)).cpu() for slot in matrix.slots]
-            _overwrite(hf_model, bridge, matrix, new)
+            _overwrite(hf_model, as_stored, matrix, new)
         with torch.no_grad():
             exported = hf_model.eval()(_sample(net)).logits.float().log_softmax(-1)
         if not _agree(exported, expected, net.dtype):
@@ -108,7 +107,6 @@ def _shapes(net: Network) -> dict[Slot, torch.Size]:
 
 def _open_beside(net: Network, folder: Path) -> Network:
     """Another checkpoint on the CPU, with this model's dtype and tokenizer."""
-    from transformer_lens.model_bridge import TransformerBridge
     from transformers import AutoModelForCausalLM
 
     with quietly(), no_installs():
@@ -116,6 +114,10 @@ def _open_beside(net: Network, folder: Path) -> Network:
             AutoModelForCausalLM, folder, dtype=net.dtype, attn_implementation="eager"
         )
         tokenizer = copy.deepcopy(net.model.tokenizer)
+        if not versions.has_bridge():
+            return wrap(hooked.from_hugging_face(str(folder), hf_model, tokenizer, "cpu"))
+        from transformer_lens.model_bridge import TransformerBridge
+
         return wrap(
             TransformerBridge.boot_transformers(
                 str(folder), hf_model=hf_model, tokenizer=tokenizer, dtype=net.dtype, device="cpu"
@@ -123,17 +125,27 @@ def _open_beside(net: Network, folder: Path) -> Network:
         )
 
 
-def _with_hugging_face_inside(net: Network) -> Network:
-    """A HookedTransformer has forgotten its checkpoint's layout, so load that again as a bridge."""
+def _hugging_face_model(net: Network) -> tuple[Any, Network]:
+    """A plain model to write into, and a view of the matrices that it holds so far.
+
+    A HookedTransformer has forgotten its checkpoint's layout, so its checkpoint is loaded again.
+    """
+    from transformers import AutoModelForCausalLM
+
     if net.hf_config is not None:
-        return net
+        return _plain_copy(net), net
     if not net.cfg.original_architecture or net.backend == "bridge":
         raise ValueError(
             f"Cannot export {net.name}: it is a model of TransformerLens's own, which has no "
             "Hugging Face architecture."
         )
     loading: dict[str, Any] = {**recipe(net), "backend": "bridge", "device": "cpu"}
-    return wrap(load_model(**loading))
+    again = wrap(load_model(**loading))
+    if versions.has_bridge():
+        return _plain_copy(again), again
+    hub = {key: loading.get(key) for key in ("revision", "trust_remote_code")}
+    name = loading["name_or_folder"]
+    return load_complete(AutoModelForCausalLM, name, dtype=net.dtype, **hub), again
 
 
 def _plain_copy(bridge: Network) -> Any:
@@ -151,14 +163,14 @@ def _plain_copy(bridge: Network) -> Any:
     return hf_model
 
 
-def _overwrite(hf_model: Any, bridge: Network, matrix: Matrix, new: list[Tensor]) -> None:
+def _overwrite(hf_model: Any, as_stored: Network, matrix: Matrix, new: list[Tensor]) -> None:
     """Find a matrix among a block's stored tensors by its old values, whatever their layout."""
-    old = [weights.read(bridge, slot).cpu() for slot in matrix.slots]
+    old = [weights.read(as_stored, slot).cpu() for slot in matrix.slots]
     if all(map(torch.equal, old, new)):
         return
 
     def head_by_head(parts: list[Tensor]) -> Tensor:
-        return rearrange(parts, "part (head d) i -> (head part d) i", head=bridge.n_heads)
+        return rearrange(parts, "part (head d) i -> (head part d) i", head=as_stored.n_heads)
 
     layouts: list[Any] = [torch.cat]
     if len(old) == 3 and old[0].shape == old[1].shape:
@@ -175,7 +187,7 @@ def _overwrite(hf_model: Any, bridge: Network, matrix: Matrix, new: list[Tensor]
                 view.copy_(layout(new))
                 return
     raise ValueError(
-        f"Cannot export {bridge.name}: {matrix.name} of layer {matrix.layer} is not in its "
+        f"Cannot export {as_stored.name}: {matrix.name} of layer {matrix.layer} is not in its "
         "checkpoint."
     )
 

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from lens_probes.models import careful_loading
+from lens_probes.models import careful_loading, versions
 from lens_probes.models.matrices import ATTENTION_ROLES, Slot
 from lens_probes.models.network import Feed, Layout, Model, Network, Supply
 
@@ -53,6 +52,8 @@ class Hooked(Network):
         self, normed: Float[Tensor, "batch pos d_model"]
     ) -> Float[Tensor, "batch pos vocab"]:
         head = self.model.unembed  # Its own forward pass would copy the whole of W_U at every call.
+        if not hasattr(head, "hook_in"):  # TransformerLens 2 has no hooks here.
+            return self.finish_logits(nn.functional.linear(normed, *self.output_weights()))
         logits = nn.functional.linear(head.hook_in(normed), *self.output_weights())
         return self.finish_logits(head.hook_out(logits))
 
@@ -146,9 +147,12 @@ class Hooked(Network):
 
 class _Cache:
     def __init__(self, net: Hooked, batch_size: int) -> None:
-        from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+        if versions.has_bridge():
+            from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache as Cache
+        else:
+            from transformer_lens import HookedTransformerKeyValueCache as Cache
 
-        self.store = TransformerLensKeyValueCache.init_cache(net.cfg, net.device, batch_size)
+        self.store = Cache.init_cache(net.cfg, net.device, batch_size)
         self.device = net.device
 
     def arguments(self, positions: Int[Tensor, "batch key"], n_new: int) -> dict[str, Any]:
@@ -174,10 +178,9 @@ class _Cache:
 
 def load(name: str, hub: dict[str, Any], *, dtype: torch.dtype, device: str) -> Model:
     """Convert a Hugging Face checkpoint without processing, and check the result against it."""
-    import transformer_lens
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    if not version("transformer-lens").startswith("3."):
+    if not versions.has_hooked_transformer():
         raise ValueError(
             "TransformerLens 4 has no HookedTransformer. Use backend='bridge', "
             "or pip install 'transformer-lens==3.9.*'."
@@ -185,19 +188,22 @@ def load(name: str, hub: dict[str, Any], *, dtype: torch.dtype, device: str) -> 
     hf_model = careful_loading.load_complete(
         AutoModelForCausalLM, name, dtype=dtype, attn_implementation="eager", **hub
     )
-    cfg, weights = _convert(name, hf_model, dtype, device)
+    return from_hugging_face(name, hf_model, AutoTokenizer.from_pretrained(name, **hub), device)
+
+
+def from_hugging_face(name: str, hf_model: Any, tokenizer: Any, device: str) -> Model:
+    import transformer_lens
+
+    cfg, weights = _convert(name, hf_model, hf_model.dtype, device)
     cfg.tokenizer_name, cfg.model_name = name, Path(name).name
-    tokenizer = AutoTokenizer.from_pretrained(name, **hub)
     model = transformer_lens.HookedTransformer(cfg, tokenizer, move_to_device=False)
     try:
         model.load_and_process_state_dict(weights, **_NO_PROCESSING)
     except RuntimeError as error:  # It has assumed a shape that the checkpoint does not have.
-        raise ValueError(f"HookedTransformer cannot load {name}. Use backend='bridge'.") from error
+        raise _refusal(f"cannot load {name}") from error
     model.move_model_modules_to_device()
     if not careful_loading.sample_output(hf_model).is_reproduced_by(Hooked(model.eval())):
-        raise ValueError(
-            f"HookedTransformer does not reproduce {name}'s output. Use backend='bridge'."
-        )
+        raise _refusal(f"does not reproduce {name}'s output")
     return model
 
 
@@ -218,9 +224,12 @@ def _convert(name: str, hf_model: Any, dtype: torch.dtype, device: str) -> tuple
             )
             return cfg, loading.get_pretrained_state_dict(source, cfg, hf_model, dtype=dtype)
         except (NotImplementedError, AttributeError, KeyError) as error:
-            raise ValueError(
-                f"HookedTransformer cannot load {name}. Use backend='bridge'."
-            ) from error
+            raise _refusal(f"cannot load {name}") from error
+
+
+def _refusal(problem: str) -> ValueError:
+    needs = "" if versions.has_bridge() else ", which needs TransformerLens 3.9 or later"
+    return ValueError(f"HookedTransformer {problem}. Use backend='bridge'{needs}.")
 
 
 def _listed_name(name: str) -> str | None:

@@ -16,7 +16,8 @@ from lens_probes.arguments import one_of
 from lens_probes.models import bridge, hooked
 from lens_probes.models.careful_loading import quietly
 from lens_probes.models.network import Model, Network
-from lens_probes.models.wrapping import MERGE_FIRST, check_version, refuse_unsupported
+from lens_probes.models.versions import check_version, has_bridge
+from lens_probes.models.wrapping import MERGE_FIRST, refuse_unsupported
 from lens_probes.public import public
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -44,8 +45,8 @@ def load_model(
 
     Args:
         name_or_folder: A Hugging Face name, or a checkpoint folder.
-        backend: `"bridge"` for a TransformerBridge, `"hooked"` for a HookedTransformer
-            (TransformerLens 3.9 only).
+        backend: `"bridge"` for a TransformerBridge, `"hooked"` for a HookedTransformer, which
+            TransformerLens 4 lacks. TransformerLens 2 has no bridge, so there both give the latter.
         device: The CPU unless given.
         dtype: float32 unless given.
         device_map: Spreads a bridge over the devices of one host, such as `"auto"`.
@@ -65,9 +66,13 @@ def load_model(
     if isinstance(dtype, str):
         one_of("dtype", dtype, DTYPES)
         dtype = DTYPES[dtype]
-    if device_map is not None and (device is not None or backend == "hooked"):
-        raise ValueError("device_map needs backend='bridge' and no device.")
     check_version()
+    if not has_bridge():
+        backend = "hooked"
+    if device_map is not None and (device is not None or backend == "hooked"):
+        raise ValueError(
+            "device_map needs backend='bridge' and no device, under TransformerLens 3.9 or later."
+        )
     name = str(name_or_folder)
     placement: dict[str, Any] = {"dtype": dtype or torch.float32}
     placement |= {"device_map": device_map} if device_map else {"device": str(device or "cpu")}

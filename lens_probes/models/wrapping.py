@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from importlib.metadata import version
 from typing import Any
 
 from lens_probes.models.bridge import Bridge
 from lens_probes.models.hooked import Hooked
 from lens_probes.models.network import Model, Network
+from lens_probes.models.versions import check_version
 
 MERGE_FIRST = (
     "Merge first: peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()"
@@ -32,15 +32,6 @@ def wrap(model: Model) -> Network:
     if model.tokenizer is None:
         raise ValueError("This model has no tokenizer. Give it one with set_tokenizer.")
     return Bridge(model) if "TransformerBridge" in classes else Hooked(model)
-
-
-def check_version() -> None:
-    installed = version("transformer-lens")
-    if tuple(int(number) for number in installed.split(".")[:2]) < (3, 9):
-        raise ValueError(
-            f"lens_probes needs TransformerLens 3.9 or later, and {installed} is installed. "
-            "3.9 still has HookedTransformer: pip install 'transformer-lens==3.9.*'."
-        )
 
 
 def refuse_unsupported(config: Any) -> None:

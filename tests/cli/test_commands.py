@@ -133,9 +133,10 @@ def test_help_and_import_load_nothing_heavy():
     assert version.stdout == f"lens-probes {lp.__version__}\n"
 
 
-def test_an_old_transformer_lens_gets_a_clear_error(monkeypatch, folder_of):
-    monkeypatch.setattr("lens_probes.models.wrapping.version", lambda name: "2.18.0")
-    with pytest.raises(ValueError, match=r"3\.9 or later, and 2\.18\.0"):
+@pytest.mark.parametrize("old", ["2.17.0", "3.0.0", "3.8.1"])
+def test_an_old_transformer_lens_gets_a_clear_error(monkeypatch, folder_of, old):
+    monkeypatch.setattr("lens_probes.models.versions.version", lambda name: old)
+    with pytest.raises(ValueError, match=rf"3\.9 or later, and {old}"):
         lp.load_model(folder_of("gpt2"))
 
 

@@ -121,3 +121,26 @@ def prune(model, method, tokens, sparsity, batch=4):
         states = [block(state, *args[1:], **kwargs) for state in states]
         states = [state[0] if isinstance(state, tuple) else state for state in states]
     return model
+
+
+@torch.no_grad()
+def prune_heads(model, tokens, sparsity):
+    """Wanda-sp in place, with a whole forward pass for each layer. Returns the removed heads."""
+    n_heads, removed = model.config.num_attention_heads, []
+    for layer, block in enumerate(blocks_of(model)):
+        names = ("attn.c_proj", "self_attn.o_proj", "attention.dense")
+        output = next(module for name, module in block.named_modules() if name in names)
+        seen = []
+        with output.register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0])):
+            model(tokens)
+        x = seen[0].flatten(0, 1)
+        weight = output.weight.T if isinstance(output, Conv1D) else output.weight
+        channels = [x[:, j].norm() * weight[:, j].abs().mean() for j in range(x.shape[1])]
+        width = len(channels) // n_heads
+        scores = [sum(channels[h * width : (h + 1) * width]) for h in range(n_heads)]
+        for head in sorted(
+            sorted(range(n_heads), key=scores.__getitem__)[: int(sparsity * n_heads)]
+        ):
+            weight[:, head * width : (head + 1) * width] = 0
+            removed.append((layer, head))
+    return removed

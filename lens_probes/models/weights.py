@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from lens_probes.head import Head
 from lens_probes.models import uploads
 from lens_probes.models.guard import undoing
 from lens_probes.models.matrices import ATTENTION_ROLES, MLP_ROLES, Matrix, OtherMatrix, Slot
@@ -68,6 +70,29 @@ def head_size(net: Network, layer: int) -> int:
     """How many weights of the output projection belong to one head of this layer."""
     output = net.parameter((layer, "o"))
     return 0 if output is None else output.numel() // net.n_heads
+
+
+def freed_by(net: Network, heads: Collection[Head]) -> int:
+    """How many weights could be deleted with these heads.
+
+    Each takes its slices of the query and output matrices. Keys and values go only with the last
+    of the heads that share them.
+    """
+
+    def size(layer: int, role: str) -> int:
+        parameter = net.parameter((layer, role))
+        return 0 if parameter is None else parameter.numel()
+
+    freed = 0
+    for layer in {head.layer for head in heads}:
+        numbers = [head.head for head in heads if head.layer == layer]
+        freed += len(numbers) * (size(layer, "q") + size(layer, "o")) // net.n_heads
+        if size(layer, "q") and size(layer, "k"):  # Latent attention has no keys of a head's own.
+            group_size = size(layer, "q") // size(layer, "k")
+            by_group = Counter(number // group_size for number in numbers)
+            in_whole_groups = sum(count for count in by_group.values() if count == group_size)
+            freed += in_whole_groups * (size(layer, "k") + size(layer, "v")) // net.n_heads
+    return freed
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch import Tensor
 from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most
 from lens_probes.engine.runner import Runner, RunOptions
 from lens_probes.interventions.pruning.calibration import windows
-from lens_probes.interventions.pruning.methods import PRUNERS, Method
+from lens_probes.interventions.pruning.methods import Method, needs_calibration
 from lens_probes.interventions.pruning.prune import prune
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.results import draws
@@ -28,10 +28,6 @@ _ONLY_THE_ORDER = (
     "The calibration holds just one set of windows, so the draws differ only in their order. That "
     "hardly moves Wanda, and understates the spread. Give a longer text, not token ids."
 )
-
-
-def needs_calibration(method: Method) -> bool:
-    return PRUNERS[method].accumulate is not None
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ class Calibration:
                 "'wanda' or 'sparsegpt'. Finished prunings and 'magnitude' cannot be drawn again."
             )
 
-    def prune(self, method: Method, sparsity: float | str, draw: int = 0) -> Weights:
+    def prune(self, method: Method, sparsity: float | str, draw: int = 0, **more: Any) -> Weights:
         source = self.source
         if draw and (fixed := self.fixed_windows) is not None:
             source = fixed[np.random.default_rng(self.seed + draw).permutation(len(fixed))]
@@ -68,6 +64,7 @@ class Calibration:
             samples=self.samples,
             length=self.length,
             seed=self.seed + draw,
+            **more,
             **self.options,
         )
 

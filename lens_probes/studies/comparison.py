@@ -103,14 +103,13 @@ def compare(
     at_least(1, max_heads=max_heads, screen=screen)
     at_least(0, random_draws=random_draws, seed=seed)
     at_most(MAX_RANDOM_DRAWS, random_draws=random_draws)
-    pruning = pruning if isinstance(pruning, Mapping) else as_methods(pruning)
-    _check_series(heads, prompts, pruning)
+    methods = {} if isinstance(pruning, Mapping) else as_methods(pruning)
+    _check_series(heads, prompts, list(methods) or pruning or [])
     scored = as_tasks(tasks, limit=limit, names_only=True)
     scorable(scored)
     scorer, searcher = Runner(model, "hugging_face", **options), Runner(model, **options)
     calibrated = Calibration(scorer, calibration, samples, length, calibration_draws, seed, options)
-    methods = [] if isinstance(pruning, Mapping) else pruning
-    calibrated.check(methods)
+    calibrated.check(methods.values())
 
     # The heads and the searches are checked before pruning, which takes long.
     given = {
@@ -122,7 +121,7 @@ def compare(
     ways = {name: four_ways(factor, task) for name, task in references.items()}
     searches = _prepare_searches(searcher, searched, ways, metric, max_heads)
     if not isinstance(pruning, Mapping):
-        pruning = {method: calibrated.prune(method, sparsity) for method in methods}
+        pruning = {name: calibrated.prune(method, sparsity) for name, method in methods.items()}
 
     lines = [Line(name, name, ablate, given[name]) for name in given for ablate in ways[name]]
     for line, effects in searches:
@@ -149,7 +148,8 @@ def compare(
         def score(name: str, pruned: Weights) -> dict[str, pd.DataFrame]:
             return {"rows": score_tasks(scorer, scored, {name: (pruned,)})}
 
-        add_draws(result, calibrated, {method: (method, sparsity) for method in methods}, score)
+        repeated = {name: (method, sparsity) for name, method in methods.items()}
+        add_draws(result, calibrated, repeated, score)
     return result
 
 

@@ -12,7 +12,12 @@ import pandas as pd
 from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.runner import Condition, Runner, RunOptions
-from lens_probes.interventions.pruning.methods import Method, as_methods
+from lens_probes.interventions.pruning.methods import (
+    Method,
+    as_methods,
+    method_name,
+    needs_calibration,
+)
 from lens_probes.interventions.pruning.pruners import as_sparsity
 from lens_probes.interventions.pruning.weights import Weights
 from lens_probes.models import weights
@@ -21,7 +26,7 @@ from lens_probes.readouts import likelihood
 from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.record import record
 from lens_probes.results.result import Result
-from lens_probes.studies.calibration_draws import Calibration, add_draws, needs_calibration
+from lens_probes.studies.calibration_draws import Calibration, add_draws
 
 
 @uses_model
@@ -58,9 +63,9 @@ def sweep_sparsity(
     >>> result.rows["sparsity"].unique().tolist()
     [0.0, 0.2, 0.4, 0.5, 0.6]
     """
-    methods = as_methods(methods)
+    by_name = as_methods(methods)
     levels = [as_sparsity(level) for level in sparsities]
-    if not methods or not levels or any(isinstance(level, tuple) for level in levels):
+    if not by_name or not levels or any(isinstance(level, tuple) for level in levels):
         raise ValueError(
             "Give at least one method, and sparsities as fractions. For n:m, use prune."
         )
@@ -68,7 +73,7 @@ def sweep_sparsity(
     runner = Runner(model, "hugging_face", **options)
     weights.require_plain_weights(runner.net)
     calibrated = Calibration(runner, calibration, samples, length, calibration_draws, seed, options)
-    calibrated.check(methods)
+    calibrated.check(by_name.values())
     windows = None if text is None else likelihood.text_windows(runner, text, window, max_windows)
     collected: dict[str, list[pd.DataFrame]] = defaultdict(list)
 
@@ -85,13 +90,13 @@ def sweep_sparsity(
 
     collect(score("clean", None), "clean", 0.0)
     prunings = {
-        f"{method} {level:g}": (method, level)
-        for method, level in product(methods, sorted(set(sparsities)))
+        f"{name} {level:g}": (by_name[name], level)
+        for name, level in product(by_name, sorted(set(sparsities)))
     }
     descriptions, notes = {}, []
     for name, (method, level) in prunings.items():
         pruned = calibrated.prune(method, level)
-        collect(score(name, pruned), method, level)
+        collect(score(name, pruned), method_name(method), level)
         collected["sparsity"].append(pruned.table.assign(condition=name))
         descriptions[name] = [repr(pruned)]
         notes += [f"{name}: {note}" for note in pruned.notes]
@@ -105,6 +110,6 @@ def sweep_sparsity(
     doubts = likelihood.score_doubts(rows, loaded) + joining_doubts(runner, loaded)
     result = record("sparsity", rows, runner, data, {}, settings, tables=tables, doubts=doubts)
     result.warnings.extend(notes)
-    if any(map(needs_calibration, methods)):
+    if any(map(needs_calibration, by_name.values())):
         add_draws(result, calibrated, prunings, score)
     return result

@@ -8,6 +8,10 @@ from lens_probes.interventions.pruning import pruners
 from tests import literal_pruning, tiny
 
 
+def wanda(weight, input_norms, sparsity):
+    return pruners.weights_by_row(weight, pruners.wanda_scores(weight, input_norms), sparsity)
+
+
 @pytest.mark.parametrize("sparsity", [0.3, 0.5, (2, 4), (4, 8)])
 def test_the_pruners_equal_their_literal_versions_across_column_blocks(sparsity):
     generator = torch.Generator().manual_seed(0)
@@ -24,11 +28,11 @@ def test_the_pruners_equal_their_literal_versions_across_column_blocks(sparsity)
         pruners.magnitude(weight, sparsity), literal_pruning.magnitude(weight, None, sparsity)
     )
     assert torch.equal(
-        pruners.wanda(weight, squares.sqrt(), sparsity),
+        wanda(weight, squares.sqrt(), sparsity),
         literal_pruning.wanda(weight, squares, sparsity),
     )
     assert torch.equal(
-        pruners.wanda(tied, torch.ones(600), sparsity),
+        wanda(tied, torch.ones(600), sparsity),
         literal_pruning.wanda(tied, torch.ones(600), sparsity),
     )
     ours = pruners.sparsegpt(weight, pruners.Curvature.of(upper), sparsity)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -13,7 +15,8 @@ from lens_probes.interventions.pruning import pruners
 from lens_probes.interventions.pruning.pruners import Curvature, Sparsity, as_sparsity
 from lens_probes.public import public
 
-Method = Literal["wanda", "sparsegpt", "magnitude"]
+Score = Callable[[Float[Tensor, "out in"], Float[Tensor, "in"]], Float[Tensor, "out in"]]
+Method = Literal["wanda", "sparsegpt", "magnitude"] | Score
 # From the total so far (None at first), a batch of inputs and the number of samples, the new total.
 Accumulate = Callable[[Tensor | None, Float[Tensor, "token in"], int], Tensor]
 
@@ -64,20 +67,78 @@ def _sparsegpt_remedies(curvature: Curvature, damping: float, name: str) -> list
     return notes
 
 
-PRUNERS: dict[Method, Pruner] = {
-    "wanda": Pruner(pruners.wanda, _add_squares, lambda squares, damping: squares.sqrt()),
+def _by_score(score: Score, remove: Callable[..., Tensor] = pruners.weights_by_row) -> Pruner:
+    """A method that scores each weight from the norms of the inputs, and removes the lowest."""
+
+    def prune(weight: Tensor, input_norms: Tensor, sparsity: Sparsity) -> Tensor:
+        return remove(weight, score(weight, input_norms), sparsity)
+
+    return Pruner(prune, _add_squares, lambda squares, damping: squares.sqrt())
+
+
+def _checked(score: Score, weight: Tensor, input_norms: Tensor) -> Float[Tensor, "out in"]:
+    """A user's scores. Their function gets copies, which it may change."""
+    scores = score(weight.to(torch.float32, copy=True), input_norms.clone())
+    if not isinstance(scores, Tensor) or scores.shape != weight.shape:
+        given = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+        raise ValueError(
+            f"{method_name(score)} must give a tensor with a score for each weight, of shape "
+            f"{list(weight.shape)}, and gave {given}."
+        )
+    if scores.isnan().any():
+        raise ValueError(f"{method_name(score)} gave NaN as a score. Nothing was pruned.")
+    return scores.detach().to(weight.device, torch.promote_types(scores.dtype, torch.float32))
+
+
+_PRUNERS: dict[Method, Pruner] = {
+    "wanda": _by_score(pruners.wanda_scores),
     "sparsegpt": Pruner(pruners.sparsegpt, _add_to_hessian, Curvature.of, _sparsegpt_remedies),
     "magnitude": Pruner(lambda weight, _, sparsity: pruners.magnitude(weight, sparsity)),
 }
-METHODS = tuple(PRUNERS)
+METHODS = tuple(_PRUNERS)
 DAMPING = 0.01
 
 
-def as_methods(given: Any) -> list[Method]:
-    """One method or several, without repeats."""
-    methods: list[Any] = [given] if isinstance(given, str) else list(dict.fromkeys(given or ()))
-    for method in methods:
-        one_of("method", method, METHODS)
+def weight_pruner(method: Method) -> Pruner:
+    if callable(method):
+        return _by_score(partial(_checked, method))
+    one_of("method", method, METHODS)
+    return _PRUNERS[method]
+
+
+def head_pruner(method: Method, n_heads: int) -> Pruner:
+    """It is for attention's output matrix."""
+    remove = partial(pruners.whole_heads, n_heads=n_heads)
+    if method == "sparsegpt":
+        raise ValueError(
+            "SparseGPT cannot remove whole heads. With unit='head', use 'wanda', 'magnitude' or "
+            "a score function."
+        )
+    if method == "magnitude":
+        return Pruner(lambda weight, _, sparsity: remove(weight, weight.abs().float(), sparsity))
+    score = partial(_checked, method) if callable(method) else pruners.wanda_scores
+    return _by_score(score, remove)
+
+
+def needs_calibration(method: Method) -> bool:
+    return weight_pruner(method).accumulate is not None
+
+
+def method_name(method: Method) -> str:
+    """A user's function never passes for a built-in method, even if it has that name."""
+    if not callable(method):
+        return method
+    name = getattr(getattr(method, "func", method), "__name__", type(method).__name__)
+    return f"{name.strip('<>')} (your function)"
+
+
+def as_methods(given: Any) -> dict[str, Method]:
+    """One method or several, by name and without repeats."""
+    methods: dict[str, Method] = {}
+    for method in [given] if isinstance(given, str) or callable(given) else given or ():
+        weight_pruner(method)  # Refuses an unknown one.
+        if methods.setdefault(method_name(method), method) != method:
+            raise ValueError(f"Two methods are called {method_name(method)}. Give each its name.")
     return methods
 
 
@@ -98,7 +159,7 @@ def prune_matrix(
     >>> lp.prune_matrix(weight, inputs, "wanda")
     tensor([[1., 0.]])
     """
-    one_of("method", method, METHODS)
+    pruner = weight_pruner(method)
     level, weight, inputs = as_sparsity(sparsity), weight.detach(), inputs.detach().float()
     if weight.ndim != 2 or inputs.ndim != 2 or weight.shape[1] != inputs.shape[1]:
         raise ValueError(
@@ -108,7 +169,6 @@ def prune_matrix(
         raise ValueError("The weight or the inputs hold NaN or infinity.")
     if level == 0:
         return weight.clone()
-    pruner = PRUNERS[method]
     # With N = 2 the Hessian is Σxxᵀ itself.
     total = pruner.accumulate and pruner.accumulate(None, inputs, 2)
     return pruner.prune(weight, pruner.prepare(total, DAMPING), level)

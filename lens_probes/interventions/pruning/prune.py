@@ -17,7 +17,14 @@ from lens_probes.engine.memory import is_out_of_memory
 from lens_probes.engine.precision import full_precision
 from lens_probes.engine.runner import Arrays, Runner, RunOptions
 from lens_probes.interventions.pruning.calibration import Stream, size_doubts, windows
-from lens_probes.interventions.pruning.methods import METHODS, PRUNERS, Method, Pruner
+from lens_probes.interventions.pruning.methods import (
+    Method,
+    Pruner,
+    head_pruner,
+    method_name,
+    needs_calibration,
+    weight_pruner,
+)
 from lens_probes.interventions.pruning.pruners import Sparsity
 from lens_probes.interventions.pruning.targets import choose_targets
 from lens_probes.interventions.pruning.weights import Weights
@@ -36,6 +43,7 @@ def prune(
     *,
     calibration: Any = None,
     sparsity: float | str | Mapping[int | str, float | str] = 0.5,
+    unit: Literal["weight", "head"] = "weight",
     layers: Iterable[int] | None = None,
     only: Literal["attn", "mlp"] | None = None,
     samples: int = 128,
@@ -52,12 +60,18 @@ def prune(
     Asking for a matrix that cannot be pruned, such as an expert's, is an error that names it.
 
     Args:
+        method: `"wanda"`, `"sparsegpt"`, `"magnitude"`, or your own `fn(weight, input_norms)`. From
+            `[out, in]` weights and each input's L2 norm over the calibration, it gives a score for
+            each weight. The lowest of each row are removed.
         calibration: `"c4"` (the authors' choice, and the default), `"wikitext2"`, a file, a list
             of texts, or token ids as `[sample, pos]`. Magnitude pruning needs none. Under 128
             tokens get a warning, as do fewer than the model's width for SparseGPT.
         sparsity: A fraction, or `"2:4"` for two zeros in every four inputs. A mapping sets it per
             layer (`3`) or matrix (`"mlp.out"`, `"3.attn.*"`): the last match counts, and what no
             key matches stays dense.
+        unit: With `"head"`, each layer loses that share of its heads, rounded down: those with
+            the lowest scores (Wanda-sp). Their columns of the output matrix become zero, which
+            equals `scale_heads(pruned.heads, 0)`.
         layers: Prune only these.
         only: Prune only the attention or only the MLP matrices.
         samples: Windows to take from the text.
@@ -67,26 +81,32 @@ def prune(
     >>> text = lp.sample_tokens(model, samples=16)  # For a paper, calibrate on "c4".
     >>> lp.prune(model, "wanda", calibration=text, sparsity="2:4").sparsity
     0.5
+    >>> len(lp.prune(model, "wanda", calibration=text, sparsity=0.25, unit="head").heads)
+    3
     """
-    one_of("method", method, METHODS)
+    one_of("unit", unit, ("weight", "head"))
     one_of("only", only, (None, "attn", "mlp"))
     at_least(1, samples=samples, length=length)
     at_most(MAX_CALIBRATION_SAMPLES, samples=samples)
     if not 0 <= damping <= 100:
         raise ValueError(f"damping={damping} must lie between 0 and 100.")
-    needs_calibration = PRUNERS[method].accumulate is not None
-    if not needs_calibration:
+    if not needs_calibration(method):
         options["bos"] = False
     runner = Runner(model, "hugging_face", **options)
     weights.require_plain_weights(runner.net)
-    targets = choose_targets(runner.net, sparsity, None if layers is None else list(layers), only)
+    pruner = head_pruner(method, runner.net.n_heads) if unit == "head" else weight_pruner(method)
+    layers = None if layers is None else list(layers)
+    targets = choose_targets(runner.net, sparsity, layers, only, unit)
     runner.checks.require_swappable(slot for matrix in targets for slot in matrix.slots)
 
-    settings: dict[str, Any] = {"method": method, "sparsity": sparsity}
+    name = method_name(method)
+    settings: dict[str, Any] = {"method": name, "sparsity": sparsity}
+    if unit == "head":
+        settings["unit"] = unit
     if layers is not None or only:
         settings |= {"layers": sorted({matrix.layer for matrix in targets}), "only": only}
     tokens = None
-    if needs_calibration:
+    if needs_calibration(method):
         source = "c4" if calibration is None else calibration
         tokens = windows(runner, source, samples, length, seed)
         settings |= {"calibration": _describe(source, tokens), "bos": runner.bos, "seed": seed}
@@ -95,10 +115,11 @@ def prune(
     if method == "sparsegpt":
         settings["damping"] = damping
 
+    key = cache_key(runner, "prune", method, unit, list(targets.items()), tokens, damping)
     with runner.net.evaluating(), full_precision():
-        matrices, notes = _prune_blocks(runner, method, targets, tokens, damping)
+        matrices, notes = _prune_blocks(runner, name, pruner, targets, tokens, damping, key)
     if tokens is not None:
-        notes += size_doubts(runner.net, tokens, method)
+        notes += size_doubts(runner.net, tokens, name)
     pruned = Weights.of(runner.net, matrices, settings, tuple(notes))
     for note in pruned.notes:
         warnings.warn(note, stacklevel=3)
@@ -126,13 +147,14 @@ class _PrunedBlock(NamedTuple):
 
 def _prune_blocks(
     runner: Runner,
-    method: Method,
+    name: str,
+    pruner: Pruner,
     targets: Mapping[Matrix, Sparsity],
     tokens: Int[Tensor, "sample pos"] | None,
     damping: float,
+    key: str | None,
 ) -> tuple[dict[Slot, Tensor], list[str]]:
     """Each block goes into the cache as it is finished, so an interrupted run resumes there."""
-    key = cache_key(runner, "prune", method, list(targets.items()), tokens, damping)
     store = Store(runner.cache) if runner.cache and key else None
     stream: Stream | None = None
     pruned: dict[Slot, Tensor] = {}
@@ -147,7 +169,7 @@ def _prune_blocks(
                 if tokens is not None:
                     stream = stream or Stream(runner, tokens)
                     stream.advance_to(layer, pruned)
-                return _prune_block(runner.net, PRUNERS[method], in_block, stream, damping)
+                return _prune_block(runner.net, pruner, in_block, stream, damping)
             except (RuntimeError, MemoryError) as error:
                 n_rows = 0 if tokens is None else min(len(tokens), runner.budget // tokens.shape[1])
                 if not is_out_of_memory(error) or tokens is None or n_rows < 2:
@@ -156,7 +178,7 @@ def _prune_blocks(
             torch.cuda.empty_cache()
 
     layers = sorted({matrix.layer for matrix in targets})
-    with runner.progress(len(layers), f"Pruning by {method}", "blocks") as bar:
+    with runner.progress(len(layers), f"Pruning by {name}", "blocks") as bar:
         for layer in layers:
             if store and (saved := store.get(digest([key, layer]))):
                 block = _PrunedBlock.from_arrays(saved, runner.net.dtype)

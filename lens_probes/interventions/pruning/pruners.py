@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange
+from einops import rearrange, reduce
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -33,14 +34,38 @@ def magnitude(weight: Float[Tensor, "out in"], sparsity: Sparsity) -> Float[Tens
     return weight.masked_fill(_lowest_overall(weight.abs().float(), sparsity), 0)
 
 
-def wanda(
-    weight: Float[Tensor, "out in"], input_norms: Float[Tensor, "in"], sparsity: Sparsity
+def wanda_scores(
+    weight: Float[Tensor, "out in"], input_norms: Float[Tensor, "in"]
 ) -> Float[Tensor, "out in"]:
-    """Zero the lowest |weight| × input norm, comparing within each output row (Sun et al. 2023)."""
-    scores = (weight.abs().float() * input_norms).contiguous()
+    """|weight| × the norm of its input over the calibration tokens (Sun et al. 2023)."""
+    return weight.abs().float() * input_norms
+
+
+def weights_by_row(
+    weight: Float[Tensor, "out in"], scores: Float[Tensor, "out in"], sparsity: Sparsity
+) -> Float[Tensor, "out in"]:
+    """Zero the weights with the lowest scores, comparing within each output row as Wanda does."""
+    scores = scores.contiguous()
     if isinstance(sparsity, tuple):
         return weight.masked_fill(_lowest_in_groups(scores, *sparsity), 0)
     return weight.masked_fill(_lowest_in_rows(scores, int(sparsity * scores.shape[1])), 0)
+
+
+def whole_heads(
+    weight: Float[Tensor, "out in"], scores: Float[Tensor, "out in"], sparsity: Any, n_heads: int
+) -> Float[Tensor, "out in"]:
+    """Zero the lowest heads' inputs of attention's output matrix (Wanda-sp, An et al. 2023).
+
+    An input's score is the mean of its column, and a head's is the sum over its inputs.
+    """
+    head_scores = reduce(scores.mean(0), "(head d_head) -> head", "sum", head=n_heads)
+    is_removed = _lowest_in_rows(head_scores[None], heads_to_remove(sparsity, n_heads))
+    return weight.masked_fill(is_removed.repeat_interleave(weight.shape[1] // n_heads, dim=1), 0)
+
+
+def heads_to_remove(sparsity: float, n_heads: int) -> int:
+    """⌊s · H⌋. In floating point, k / H · H can fall just short of k."""
+    return int(sparsity * n_heads + 1e-9)
 
 
 @dataclass(frozen=True)

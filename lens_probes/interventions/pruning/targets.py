@@ -6,18 +6,21 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lens_probes.interventions.pruning.pruners import Sparsity, as_sparsity
+from lens_probes.interventions.pruning.pruners import Sparsity, as_sparsity, heads_to_remove
 from lens_probes.models import weights
 from lens_probes.models.matrices import Matrix, OtherMatrix
 from lens_probes.models.network import Network
 
 
 def choose_targets(
-    net: Network, sparsity: Any, layers: list[int] | None, only: str | None
+    net: Network, sparsity: Any, layers: list[int] | None, only: str | None, unit: str = "weight"
 ) -> dict[Matrix, Sparsity]:
     """In the order in which they run. Asking for a matrix that cannot be pruned is an error."""
     net.check_layers(layers or ())
     every: list[Matrix | OtherMatrix] = [*weights.matrices(net), *weights.other_matrices(net)]
+    if unit == "head":
+        net.require_attention(layers or ())
+        every = [matrix for matrix in weights.matrices(net) if matrix.roles == ("o",)]
     allowed = [m for m in every if (layers is None or m.layer in layers) and only in (None, m.part)]
     rules = sparsity if isinstance(sparsity, Mapping) else {"*": sparsity}
     if not rules:
@@ -29,12 +32,15 @@ def choose_targets(
         if not matched:
             raise ValueError(
                 f"No matrix matches {pattern!r} with layers={layers} and only={only!r}. "
-                f"This model has layers 0-{net.n_layers - 1}, with {names_of(every)}."
+                f"This model has layers 0-{net.n_layers - 1}, with {names_of(every)} for "
+                f"unit={unit!r}."
             )
         levels |= dict.fromkeys(matched, level)
     wanted = [matrix for matrix in every if levels.get(matrix)]
     _refuse_others(net, [matrix for matrix in wanted if isinstance(matrix, OtherMatrix)])
     targets = {matrix: levels[matrix] for matrix in wanted if isinstance(matrix, Matrix)}
+    if unit == "head":
+        _require_whole_heads(net, targets.values())
     for matrix, level in targets.items():
         width = weights.read(net, matrix.slots[0]).shape[1]
         if isinstance(level, tuple) and width % level[1]:
@@ -48,6 +54,19 @@ def names_of(matrices: Iterable[Matrix | OtherMatrix]) -> str:
     """Without repeats, and with the numbers of experts as a star."""
     steps = (matrix.name.split(".") for matrix in matrices)
     return ", ".join(dict.fromkeys(".".join("*" if s.isdigit() else s for s in n) for n in steps))
+
+
+def _require_whole_heads(net: Network, levels: Iterable[Sparsity]) -> None:
+    for level in levels:
+        if isinstance(level, tuple):
+            raise ValueError(
+                "With unit='head', sparsity is a share of each layer's heads, not n:m."
+            )
+        if not heads_to_remove(level, net.n_heads):
+            raise ValueError(
+                f"sparsity={level:g} is less than one of a layer's {net.n_heads} heads, so it would "
+                f"remove none. Use 1/{net.n_heads} or more."
+            )
 
 
 def _matches(matrix: Matrix | OtherMatrix, pattern: str) -> bool:

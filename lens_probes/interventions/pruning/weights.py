@@ -14,6 +14,7 @@ from torch import Tensor
 from lens_probes.engine.entry import holding
 from lens_probes.engine.plan import Frame, Plan, edited
 from lens_probes.engine.runner import Intervention, Runner
+from lens_probes.head import Head
 from lens_probes.interventions.pruning.targets import names_of
 from lens_probes.models import checkpoints, identity, weights
 from lens_probes.models.matrices import Matrix, Slot
@@ -27,6 +28,7 @@ class Weights(Intervention):
     Attributes:
         table: One row per matrix of the checkpoint: `layer, matrix, size`, the measured
             `sparsity`, and the share of its weights that `changed`.
+        heads: Those whose columns of attention's output matrix are now all zero.
         settings: How they were made.
         notes: Any remedies that a poor calibration called for, and any matrices left out.
 
@@ -41,6 +43,7 @@ class Weights(Intervention):
     settings: dict[str, Any] = field(compare=False)
     notes: tuple[str, ...] = field(compare=False)
     _model: Model = field(compare=False)
+    heads: tuple[Head, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(
@@ -59,7 +62,9 @@ class Weights(Intervention):
                 f"sparsity: {names_of(others)}.",
             )
         made_with = identity.signature(net, hashed=False)
-        return cls(matrices, made_with, table, settings, notes, net.model)
+        return cls(
+            matrices, made_with, table, settings, notes, net.model, _silent_heads(net, matrices)
+        )
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
@@ -116,6 +121,16 @@ def export(net: Network, plan: Plan, matrices: Mapping[Slot, Tensor], folder: Pa
     )
     checkpoints.write_checkpoint(net, matrices, expected, folder)
     return folder
+
+
+def _silent_heads(net: Network, matrices: Mapping[Slot, Tensor]) -> tuple[Head, ...]:
+    return tuple(
+        Head(layer, head)
+        for (layer, role), matrix in matrices.items()
+        if role == "o"
+        for head, columns in enumerate(matrix.chunk(net.n_heads, dim=1))
+        if not columns.any()
+    )
 
 
 def _table_row(net: Network, matrix: Matrix, replaced: Mapping[Slot, Tensor]) -> tuple[Any, ...]:

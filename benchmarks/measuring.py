@@ -35,10 +35,14 @@ def timed(function: Callable[[], Any]) -> Timing:
     start = time.perf_counter()
     with torch.no_grad():
         output = function()
-    seconds, peak = time.perf_counter() - start, float("nan")
+    return Timing(output, time.perf_counter() - start, peak_gb())
+
+
+def peak_gb() -> float:
+    """The most memory that this process has held. Linux only."""
     with suppress(OSError):
-        peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
-    return Timing(output, seconds, peak)
+        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+    return float("nan")
 
 
 def race(*functions: Callable[[], Any], rounds: int) -> list[Timing]:

@@ -14,7 +14,7 @@ from transformer_lens import patching
 import lens_probes as lp
 from benchmarks.measuring import GPT2, Timing, load, report, timed
 
-N_PAIRS, N_SAMPLED = 16, 6
+N_PAIRS = 16
 
 
 def all_names() -> None:
@@ -40,13 +40,16 @@ def _race(name: str, examples: list[lp.Example]) -> None:
     sweep = partial(lp.sweep_heads, model, swapped, ablate=lp.patch_heads, metric="logit_diff")
     sweep(heads="11.0", positions=[-1])  # The first-use checks.
     width = model.to_tokens(examples[0].prompt).shape[1]
-    cells = pd.DataFrame(
-        {
-            "layer": np.linspace(0, 11, N_SAMPLED).astype(int),
-            "pos": np.linspace(2, width - 1, N_SAMPLED).astype(int),
-            "head": np.linspace(1, 9, N_SAMPLED).astype(int),
-        }
-    )
+    # Known heads of the circuit at the positions where they act, and one before any difference.
+    known = [
+        (0, 1, 1),
+        (3, width - 5, 0),
+        (5, width - 5, 5),
+        (8, width - 1, 6),
+        (9, width - 1, 9),
+        (11, width - 1, 10),
+    ]
+    cells = pd.DataFrame(known, columns=["layer", "pos", "head"])
     before = _baseline(model, examples, cells)
     ours = timed(partial(sweep, positions="each"))
     theirs = min(before, _baseline(model, examples, cells))
@@ -54,7 +57,7 @@ def _race(name: str, examples: list[lp.Example]) -> None:
     values = summary.loc[list(cells.itertuples(index=False, name=None))]
     np.testing.assert_allclose(values["value"], theirs.output, atol=1e-4)
     assert values["delta"].abs().max() > 1e-2
-    report(name, ours, theirs, scale=len(summary) / N_SAMPLED)
+    report(name, ours, theirs, scale=len(summary) / len(cells))
 
 
 def _baseline(model: Any, examples: list[lp.Example], cells: pd.DataFrame) -> Timing:

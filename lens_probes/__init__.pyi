@@ -56,6 +56,7 @@ from .studies.inspection import inspect_pruning as inspect_pruning
 from .studies.measuring import measure as measure
 from .studies.measuring import sweep_layers as sweep_layers
 from .studies.pathway.study import pathways as pathways
+from .studies.removal import compare_removal as compare_removal
 from .studies.sparsity import sweep_sparsity as sweep_sparsity
 from .studies.support import check_model as check_model
 from .study_files.running import run_study as run_study

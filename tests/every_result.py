@@ -25,6 +25,7 @@ def make(model, names):
         lp.sweep_sparsity(
             model, tasks, [tiny.TEXT], sparsities=[0.5], calibration=tokens, window=16
         ),
+        lp.compare_removal(model, tasks, ["0.1", "1.1"], sparsities=[0.5], calibration=tokens),
         lp.inspect_pruning(model, examples, lp.prune(model, "magnitude")),
         lp.measure(model, examples, edits),
         lp.sweep_layers(model, examples, positions=[0, -1]),

@@ -59,17 +59,21 @@ class Job:
         from lens_probes.interventions.pruning.methods import as_methods
 
         settings: dict[str, Any] = {"sparsity": values.sparsity(pruning.sparsity)}
-        chosen = as_methods(values.comma_separated(*methods))
+        chosen: list[Any] = list(as_methods(values.comma_separated(*methods)))
         if any(method != "magnitude" for method in chosen):  # Magnitude pruning reads no text.
-            calibration, samples, length = pruning.calibration, pruning.samples, pruning.length
-            settings |= {"calibration": calibration, "samples": samples, "length": length}
-            if calibration == "sampled":
-                settings["calibration"] = lp.sample_tokens(
-                    self.model, samples=samples, length=length or 64
-                )
+            settings |= self.calibration(pruning)
         return {
             method: lp.prune(self.model, method, **settings, **self.options) for method in chosen
         }
+
+    def calibration(self, pruning: Pruning) -> dict[str, Any]:
+        """The arguments of `prune` that say which text it reads."""
+        text, samples, length = pruning.calibration, pruning.samples, pruning.length
+        if text == "sampled":
+            return {
+                "calibration": lp.sample_tokens(self.model, samples=samples, length=length or 64)
+            }
+        return {"calibration": text, "samples": samples, "length": length}
 
 
 def reporting(command: Callable[..., Results]) -> Callable[..., None]:

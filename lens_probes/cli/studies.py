@@ -1,4 +1,4 @@
-"""The commands that run a study: `compare`, `pathways` and `run`."""
+"""The commands that run a study: `compare`, `removal`, `pathways` and `run`."""
 
 import warnings
 from dataclasses import replace
@@ -74,6 +74,38 @@ def compare(
         job.model, tasks, heads=series, prompts=prompt_sets, pruning=pruned, **settings
     )
     return {"Ablation against pruning": result}
+
+
+@reporting
+def removal(
+    job: Job,
+    *,
+    heads: Annotated[str, Option(metavar="9.6,9.9", help="Your heads, in order.")],
+    task: o.Tasks = None,
+    limit: o.Limit = None,
+    reading: Reading,
+    prune: o.Prune = None,
+    sparsities: Annotated[
+        str, Option(help="The fractions of the weights to prune, with commas between.")
+    ] = "0.2,0.4,0.5,0.6,0.7,0.8",
+    calibration: o.Calibration = "c4",
+    samples: o.Samples = 128,
+    length: o.Length = None,
+    random_draws: Annotated[
+        int, Option(min=0, max=MAX_RANDOM_DRAWS, help="Series of random heads.")
+    ] = 3,
+) -> Results:
+    """The score against the share of weights removed, for your heads and for pruning."""
+    if not task:
+        raise ValueError("Give --task FILE, or a task's name.")
+    settings: dict[str, Any] = {
+        "methods": values.comma_separated(*(prune or ["wanda", "sparsegpt"])),
+        "sparsities": [values.sparsity(text) for text in values.comma_separated(sparsities)],
+        "random_draws": random_draws,
+    } | job.options
+    tasks, ranking = reading.tasks(task, limit), job.heads(heads)
+    settings |= job.calibration(Pruning(calibration=calibration, samples=samples, length=length))
+    return {"Like for like": lp.compare_removal(job.model, tasks, ranking, **settings)}
 
 
 @reporting

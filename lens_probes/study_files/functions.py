@@ -30,6 +30,7 @@ from lens_probes.studies.information_flow import sweep_knockout
 from lens_probes.studies.inspection import inspect_pruning
 from lens_probes.studies.measuring import measure, sweep_layers
 from lens_probes.studies.pathway.study import pathways
+from lens_probes.studies.removal import compare_removal
 from lens_probes.studies.sparsity import sweep_sparsity
 
 Entry = dict[str, Any]
@@ -60,6 +61,7 @@ ANALYSES = _by_name(
     faithfulness,
     attention,
     compare,
+    compare_removal,
     sweep_sparsity,
     inspect_pruning,
     attribute_logits,

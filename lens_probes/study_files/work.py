@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import comb
 from typing import Any
 
 from lens_probes.data.example import Task
@@ -15,7 +16,7 @@ from lens_probes.interventions.positions import Where
 from lens_probes.models import weights
 from lens_probes.readouts.likelihood import text_windows
 from lens_probes.studies.positions import swept_positions
-from lens_probes.study_files.functions import Entry
+from lens_probes.study_files.functions import INTERVENTION_KEYS, Entry
 
 # What pruning costs, in passes over the calibration text.
 PRUNING_PASSES = {"magnitude": 0.0, "wanda": 1.7, "sparsegpt": 3.0}
@@ -108,6 +109,25 @@ class Work:
         starts = [Where.of(position).codes(first).index(1) for position in swept]
         return sum((first.n_prompt + 1 - start) / first.n_prompt for start in starts)
 
+    @property
+    def probes_per_task(self) -> int:
+        """Cross-validations of every layer, and one probe for each pair of folds to choose a layer."""
+        cross_validations = {"fit_probes": 2, "pathways": 3}.get(self.settings["kind"])
+        if cross_validations is None:
+            return 0
+        folds = self.settings["folds"]
+        return int(self.runner.net.n_layers * (cross_validations * folds + comb(folds, 2)))
+
+    def prunings_used(self, interventions: Mapping[str, Entry]) -> int:
+        """How many sets of other weights the step puts into the model."""
+        get = self.settings.get
+        names = [name for key in INTERVENTION_KEYS for name in get(key) or ()]
+        named = [interventions[name]["kind"] for name in names if name in interventions]
+        methods = [name for name in names if name not in interventions]
+        methods += [*get("methods", ())] * len(get("sparsities", ()))
+        made = self.repeated(methods) if "calibration_draws" in self.settings else methods
+        return len(made) + sum(kind in ("prune", "load_weights") for kind in named)
+
     def repeated(self, methods: Iterable[str]) -> list[str]:
         """Each calibrated method once for every calibration draw, and any other name once."""
         draws = self.settings["calibration_draws"]
@@ -150,6 +170,16 @@ def _sweep_sparsity(work: Work) -> float:
     return len(work.settings["sparsities"]) * one_level
 
 
+def _compare_removal(work: Work) -> float:
+    settings, n_heads = work.settings, 5
+    if isinstance(settings["ranking"], list):
+        n_heads = len(settings["ranking"])
+    prunings = [*settings["methods"]] * len(settings["sparsities"])
+    by_head = ["wanda"] * len(settings["head_sparsities"])
+    head_sets = (n_heads + len(by_head)) * (1 + settings["random_draws"])
+    return work.pruning(prunings + by_head) + (1 + len(prunings) + head_sets) * work.one_pass
+
+
 def _sweep_knockout(work: Work) -> float:
     keys = work.settings["keys"]
     windows = work.runner.net.n_layers * (len(keys) if isinstance(keys, dict) else 1)
@@ -179,6 +209,7 @@ _COSTS: dict[str, Callable[[Work], float]] = {
     "attribute_logits": lambda work: work.sweep + work.runner.net.n_layers * work.one_pass,
     "search_heads": _search_heads,
     "compare": _compare,
+    "compare_removal": _compare_removal,
     "sweep_sparsity": _sweep_sparsity,
     "sweep_knockout": _sweep_knockout,
     "pathways": _pathways,

@@ -17,9 +17,9 @@ from tests.cli.test_commands import CIRCUIT
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 RECORDED = (
     *("logit_lens", "evaluate", "perplexity", "inspect_pruning", "sweep_heads", "search_heads"),
-    *("compare", "pathways"),
+    *("compare", "compare_removal", "pathways"),
 )
-ANALYSES = ("lens", "evaluate", "prune", "heads", "compare", "pathways")
+ANALYSES = ("lens", "evaluate", "prune", "heads", "compare", "removal", "pathways")
 STANDARD = ["boolq", "rte", "winogrande", "arc_challenge", "openbookqa"]
 
 DATA = "--task own.csv --limit 2 --column prompt=Frage --template 'Q:\\n{prompt}'"
@@ -51,6 +51,8 @@ LINES = {
     "compare": "--task ioi --limit 3 --heads a=0.1,2.3 --prompts b=own.csv --prompt-limit 2 "
     "--column prompt=Frage --template 'Q:\\n{prompt}' --chat --metric kl --screen 5 --max-heads 2 "
     f"--mean dataset --random-draws 7 --prune wanda {PRUNING}",
+    "removal": f"{DATA} --heads 2.3,0.1 --prune wanda --sparsities 0.3,0.6 --calibration own.txt "
+    "--samples 3 --length 8 --random-draws 7",
     "pathways": f"{DATA} --max-new-tokens 3 --controls random,saliency --balance",
 }
 LINES = {name: f"{line} {LOADING} {SCALING}" for name, line in LINES.items()} | {
@@ -140,7 +142,7 @@ def test_loading_scaling_and_pruning_options(calls, name):
     for call in work:
         holds(call, cache=Path("kept"), client=(2, "nowhere"))
     holds(made["write_report"][0], path=Path("here/report.html"))
-    if "--sparsity" in LINES[name]:
+    if "--sparsity" in LINES[name].split():
         (pruning,) = made["prune"]
         holds(pruning, method="wanda", sparsity="2:4", calibration="own.txt", samples=3, length=8)
 
@@ -217,6 +219,13 @@ def test_compare(calls):
     assert list(call["pruning"]) == ["wanda", "sparsegpt"]
 
 
+def test_removal(calls):
+    (call,) = calls("removal")["compare_removal"]
+    assert list(call["tasks"][0]) == own_task(template="Q:\n{prompt}")
+    holds(call, ranking=((2, 3), (0, 1)), methods=["wanda"], sparsities=[0.3, 0.6], random_draws=7)
+    holds(call, calibration="own.txt", samples=3, length=8)
+
+
 def test_pathways(calls):
     (call,) = calls("pathways")["pathways"]
     assert list(call["questions"][0]) == own_task()
@@ -259,6 +268,8 @@ def test_options_for_reading_and_chats(calls, monkeypatch, name):
 
     monkeypatch.setattr(lp, "load_task", load_task)
     source = "--prompts mine.json" if name == "compare" else "--task mine.json"
+    if name == "removal":
+        source += " --heads 0.1"
     for line, chat_options in CHATTING.items():
         made = calls(name, f"{source} {READING} {line}")
         work = [call for function in (*RECORDED, "prune") for call in made[function]]

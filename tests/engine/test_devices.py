@@ -68,6 +68,16 @@ def everything(model):
             calibration=TOKENS,
             random_draws=0,
         ),
+        "compare_removal": lp.compare_removal(
+            model,
+            task,
+            "0.1",
+            methods=[lambda weight, input_norms: weight.abs() * input_norms],
+            sparsities=[0.5],
+            head_sparsities=[0.5],
+            calibration=TOKENS,
+            random_draws=0,
+        ),
         "predict": probes.predict(model, facts, scaled),
         "pathways": planted.study(
             model,

@@ -1,12 +1,16 @@
 """The tokens and the memory that `--dry-run` gives, against counts made on Hugging Face's model."""
 
+from math import inf
 from pathlib import Path
 
 import pytest
+import torch
 
 from lens_probes.study_files.estimate import estimate
+from lens_probes.study_files.rates import bytes_a_second
 from lens_probes.study_files.study import Study
 from tests import tiny
+from tests.simulated_device import simulated
 
 PROMPTS = ["The capital of France is", "The capital of Peru is", "Mary went to"]
 STUDY = """
@@ -37,6 +41,14 @@ max_heads = 2
 random_draws = 1
 samples = 10
 length = 16
+[analyses.alike]
+kind = "compare_removal"
+tasks = "own"
+ranking = ["0.1", "1.1"]
+sparsities = [0.5]
+head_sparsities = [0.5]
+samples = 10
+length = 16
 [analyses.levels]
 kind = "sweep_sparsity"
 tasks = "own"
@@ -44,6 +56,7 @@ sparsities = [0.2, 0.5]
 samples = 10
 length = 16
 """
+WITH_DRAWS = [(f'"{k}"', f'"{k}"\ncalibration_draws = 3') for k in ("compare", "sweep_sparsity")]
 
 
 @pytest.fixture(scope="module")
@@ -87,16 +100,35 @@ def test_the_tokens_of_every_kind_of_step(table, hf):
         "direct": sweep + tiny.LAYERS * one_pass,
         "flow": 2 * 0.6 * tiny.LAYERS * one_pass,
         "versus": both_prunings + 4 * 2 * sweep + (3 + 0.75 * (4 * 2 + 2) * 2) * one_pass,
+        "alike": both_prunings + 1.7 * 10 * 16 + (3 + 3 * 4) * one_pass,
         "levels": 2 * (both_prunings + 2 * one_pass),
     }
     assert table["tokens"].to_dict() == {step: round(value) for step, value in expected.items()}
-    speeds = table["tokens"] / table["minutes"]
-    assert speeds.min() > 0 and speeds.tolist() == pytest.approx([speeds.mean()] * 15, rel=0.02)
+    speeds = (table["tokens"] / table["minutes"]).drop(["probes", "paths"])
+    assert speeds.min() > 0 and speeds.tolist() == pytest.approx([speeds.mean()] * 14, rel=0.02)
+
+
+def test_the_minutes_count_every_probe_and_every_upload(study, hf, monkeypatch):
+    def minutes(device=None, **rates):
+        free = {"tokens_a_second": inf, "seconds_a_probe": 0, "bytes_a_second": inf}
+        for name, rate in (free | rates).items():
+            monkeypatch.setattr(f"lens_probes.study_files.rates.{name}", lambda *_, r=rate: r)
+        table = estimate(Study(study, (), None, device)).set_index("step")["minutes"]
+        return table[table > 0].to_dict()
+
+    # Five folds for each cross-validation, and ten pairs of folds.
+    assert minutes(seconds_a_probe=60) == {"probes": 20 * tiny.LAYERS, "paths": 25 * tiny.LAYERS}
+    a_pruning_a_minute = 4 * block_weights(hf) / 60
+    assert minutes(bytes_a_second=a_pruning_a_minute) == {}
+    with simulated():
+        uploads = minutes("mps", bytes_a_second=a_pruning_a_minute)
+        assert bytes_a_second(torch.device("mps")) > 0
+    assert uploads == pytest.approx({"lens": 1, "inside": 1, "versus": 2, "levels": 4, "alike": 2})
 
 
 def test_each_calibration_draw_costs_its_prunings_and_their_scoring(study, table):
     repeated = study.with_name("repeated.toml")
-    repeated.write_text(study.read_text().replace("\nsamples", "\ncalibration_draws = 3\nsamples"))
+    repeated.write_text(study.read_text().replace(*WITH_DRAWS[0]).replace(*WITH_DRAWS[1]))
     added = estimate(Study(repeated, (), None)).set_index("step")["tokens"] - table["tokens"]
     one_draw = table["tokens"]["levels"] / 2  # Of both methods, at one sparsity.
     assert added[added != 0].to_dict() == pytest.approx(
@@ -109,6 +141,7 @@ def test_the_memory_of_every_kind_of_step(table, hf):
     batch = 4 * (1024 * 32 * (tiny.LAYERS + 24) + 512 * tiny.VOCAB)
     pruning, features = 4 * block_weights(hf), 4 * 3 * tiny.LAYERS * 32
     more = {"probes": features, "paths": 2 * features, "versus": 2 * pruning, "levels": pruning}
+    more["alike"] = pruning
     assert (table["memory_gb"] * 2**30).to_dict() == {
         step: model + batch + pruning + more.get(step, 0) for step in table.index
     }

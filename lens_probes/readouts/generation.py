@@ -72,6 +72,9 @@ def generate(
     The last three concern only what follows a model's thinking, as in `<think>…</think>`. A reply
     that is cut off while it thinks has no answer, and is wrong.
 
+    `tables["prompts"]` holds each example's `prompt` (of a chat, the last user message) and its
+    accepted `answers`. A notebook and a report show them beside the replies.
+
     Args:
         ask: `"question"` treats each prompt as a bare question: it follows one demonstration,
             in chat turns or, for a base model, up to the end of the line. `"abstain"`
@@ -110,7 +113,20 @@ def generate(
         doubts += long_answer_doubts(runner.encoder, tasks, max_new_tokens)
     rows = rows.drop(columns=["log_probs", "span", "still_thinking"])
     settings |= {"ask": ask, "stop": stop, "correct": name_of(correct)}
-    return record("generate", rows, runner, tasks, conditions, settings, doubts=doubts)
+    prompts = example_index(tasks).assign(
+        prompt=[example.text for task in tasks for example in task],
+        answers=[" | ".join(example.answers) for task in tasks for example in task],
+    )
+    return record(
+        "generate",
+        rows,
+        runner,
+        tasks,
+        conditions,
+        settings,
+        tables={"prompts": prompts},
+        doubts=doubts,
+    )
 
 
 @uses_model

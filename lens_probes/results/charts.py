@@ -13,11 +13,13 @@ import plotly.graph_objects as go
 from lens_probes.results.kind import Plot
 from lens_probes.results.theme import (
     DASHES,
+    MOST_BY_COLOUR_ALONE,
     Canvas,
     colours,
     error_bars,
     panel_columns,
     panels,
+    symbols,
     text,
     varying,
 )
@@ -25,7 +27,7 @@ from lens_probes.results.theme import (
 
 def by_layer(plot: Plot, x_title: str = "Layer") -> go.Figure:
     """A curve over the layers for each condition. It can serve as a kind's `draw`."""
-    table = plot.table()
+    table = plot.series()
     if "site" in table and table["site"].nunique() > 1:
         table["layer"] = table["layer"] - np.where(table["site"] == "mid", 0.5, 0)
         x_title = "Layer (halves: after attention, before the MLP)"
@@ -36,7 +38,7 @@ def by_layer(plot: Plot, x_title: str = "Layer") -> go.Figure:
 
 def by_task(plot: Plot) -> go.Figure:
     """A dot with error bars for each condition on each task. It can serve as a kind's `draw`."""
-    return dots(plot.table(), "task", plot.metric.title, colour="condition", by=[plot.by, "model"])
+    return dots(plot.series(), "task", plot.metric.title, colour="condition", by=[plot.by, "model"])
 
 
 def dots(
@@ -45,7 +47,7 @@ def dots(
     """A dot with error bars for each value of `colour`, side by side at each value of `x`."""
     tables = panels(table, varying(table, by))
     canvas = Canvas([title for title, _ in tables], "", y_title)
-    palette = colours(table[colour])
+    palette, shapes = colours(table[colour]), symbols(table[colour])
     for panel, (_, panel_rows) in enumerate(tables):
         for name, scores in panel_rows.groupby(colour, sort=False):
             trace = go.Scatter(
@@ -53,12 +55,13 @@ def dots(
                 y=scores["value"].tolist(),
                 error_y=error_bars(scores),
                 mode="markers",
-                marker={"color": palette[name], "size": 9},
+                marker={"color": palette[name], "size": 9, "symbol": shapes[name]},
                 offsetgroup=text(name),
             )
             canvas.add(panel, trace, str(name))
     canvas.figure.update_xaxes(type="category")
-    return canvas.figure.update_layout(scattermode="group", scattergap=0.5, showlegend=True)
+    gap = 0.5 if len(palette) <= MOST_BY_COLOUR_ALONE else 0.15
+    return canvas.figure.update_layout(scattermode="group", scattergap=gap, showlegend=True)
 
 
 def curves(
@@ -78,7 +81,9 @@ def curves(
     split = panel_columns(table, by)
     tables = panels(table, split)
     canvas = Canvas([title for title, _ in tables], *titles)
-    palette = colours(table[colour])
+    palette, shapes = colours(table[colour]), symbols(table[colour])
+    if len(palette) > MOST_BY_COLOUR_ALONE:  # Many bands on top of each other would hide the lines.
+        canvas.band_opacity = 0.05
     line_columns, dashes = [colour], {}
     if dash is not None and dash not in split and varying(table, [dash]):
         line_columns.append(dash)
@@ -86,7 +91,9 @@ def curves(
     for panel, (_, panel_rows) in enumerate(tables):
         for key, line in panel_rows.groupby(line_columns, sort=False):
             name, style = ", ".join(map(str, key)), dashes.get(key[-1], "solid")
-            canvas.curve(panel, line.sort_values(x), x, name, palette[key[0]], style)
+            canvas.curve(
+                panel, line.sort_values(x), x, name, palette[key[0]], style, symbol=shapes[key[0]]
+            )
             if decorate is not None:
                 decorate(canvas, panel, line, palette[key[0]])
     if table[x].nunique() <= 13 and x != "sparsity":  # Few layers or heads: a tick for each.
@@ -101,8 +108,12 @@ def head_map(
     by: Sequence[str | None] = (),
     *,
     signed: bool = True,
+    intervals: bool = False,
 ) -> go.Figure:
-    """Layer × head. A signed map is centred on zero, and a dot marks a measured head among estimates."""
+    """Layer × head. A signed map is centred on zero, and a dot marks a measured head among estimates.
+
+    With `intervals`, hovering over a cell also gives the interval of `column`.
+    """
     tables = panels(table, varying(table, [*by, "model"]))
     canvas = Canvas([name for name, _ in tables], "Head", "Layer", share_y=False, height=420)
     for panel, (_, panel_rows) in enumerate(tables):
@@ -117,6 +128,8 @@ def head_map(
             hoverongaps=False,
             hovertemplate="L%{y}H%{x}: %{z:.3g}<extra></extra>",
         )
+        if intervals:
+            hover_intervals(trace, [_head_grid(panel_rows, end) for end in ends_of(column)])
         canvas.add(panel, trace)
         if "estimated" in panel_rows and panel_rows["estimated"].any():
             measured = panel_rows[~panel_rows["estimated"]]
@@ -135,11 +148,20 @@ def head_map(
         canvas.figure.update_yaxes(
             dtick=step, range=[-0.5, grid.index.max() + 0.5], showgrid=False, **canvas.at(panel)
         )
-    return canvas.figure.update_layout(
-        coloraxis=colour_axis(table[column], title, signed=signed),
-        legend={"orientation": "h", "y": 1.0, "yanchor": "bottom", "x": 1, "xanchor": "right"},
-        showlegend=True,
-    )
+    axis = colour_axis(table[column], title, signed=signed)
+    return canvas.figure.update_layout(coloraxis=axis, showlegend=True)
+
+
+def ends_of(column: str) -> list[str]:
+    """The summary's columns for the two ends of a column's interval."""
+    return ["low", "high"] if column == "value" else [f"{column}_low", f"{column}_high"]
+
+
+def hover_intervals(heat_map: go.Heatmap, ends: Sequence[pd.DataFrame]) -> None:
+    """Add each cell's interval, from a grid of low ends and one of high ends, to its hover text."""
+    heat_map.customdata = np.stack(ends, axis=-1).tolist()
+    interval = " (%{customdata[0]:.3g} to %{customdata[1]:.3g})<extra>"
+    heat_map.hovertemplate = heat_map.hovertemplate.replace("<extra>", interval)
 
 
 def colour_axis(values: pd.Series, title: str, *, signed: bool) -> dict[str, Any]:

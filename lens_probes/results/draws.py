@@ -41,7 +41,8 @@ def of_points(plot: Plot, points: pd.DataFrame) -> pd.DataFrame:
         return points.iloc[:0]
     keys = list(points.filter(["model", "condition", "task", "metric"]))
     draws = points.drop(columns="value").merge(plot.result.tables["draws"][[*keys, "value"]])
-    return draws.assign(value=draws["value"] * plot.metric.scale)
+    baseline = draws.get("baseline", 0)  # In a figure of differences, the clean run's level.
+    return draws.assign(value=(draws["value"] - baseline) * plot.metric.scale)
 
 
 def mark(canvas: Canvas, panel: int, x: Sequence[float], y: Sequence[float], colour: str) -> None:

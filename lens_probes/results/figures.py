@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.arguments import at_least, one_of
 from lens_probes.public import public
-from lens_probes.results import kinds, storage
+from lens_probes.results import controls, fitting, kinds, palette, storage
 from lens_probes.results.clusters import ClusterBy, clustered
 from lens_probes.results.kind import Measured, Plot
-from lens_probes.results.metrics import METRICS, metric, swept_metric
+from lens_probes.results.metrics import METRICS, Metric, metric, swept_metric
 
 _PANEL_COLUMNS = [
     "model",
@@ -33,20 +35,48 @@ def views(result: Measured) -> list[str]:
 
 
 def draw(
-    result: Measured, name: str | None, by: str | None, cluster: ClusterBy = None
+    result: Measured,
+    name: str | None = None,
+    by: str | None = None,
+    cluster: ClusterBy = None,
+    *,
+    delta: bool = False,
+    conditions: str | Iterable[str] | None = None,
+    colors: palette.Colors = None,
 ) -> go.Figure:
+    """The arguments are those of `Result.plot`."""
+    one_of("delta", delta, (False, True))
     kind, summary = kinds.named(result.kind), kinds.summarise(result, cluster)
-    view = _view_named(name, result, summary)
+    view = view_named(name, result, summary)
     columns = list(summary.filter(_PANEL_COLUMNS))
     if by is not None and by not in columns:
         raise ValueError(f"by={by!r} is not a column to make panels of. Here those are {columns}.")
-    shown = next((each for each in kind.metrics if each.name == view), metric(view))
+    shown = metric_of(result, view)
+    plot = Plot(clustered(result, cluster), summary, view, shown, by, cluster, delta)
+    if conditions is not None:
+        plot = controls.with_conditions(plot, kind, conditions)
+    if delta:
+        plot = controls.as_differences(plot, kind)
+    with palette.chosen(colors) as choice:
+        figure = kind.draw(plot)
+    if colors is not None:
+        drawn = controls.condition_names(kind, plot.summary)
+        left_out = [each for each in controls.condition_names(kind, summary) if each not in drawn]
+        controls.require_applied(choice, view, [*left_out, "clean"] if delta else left_out)
+    if delta:
+        controls.mark_zero(figure)
+    return fitting.finish(figure)
+
+
+def metric_of(result: Measured, view: str) -> Metric:
+    """The title and unit that go with a view or a metric of this result."""
     if view == result.meta.get("metric") and "value" in result.rows:
-        shown = swept_metric(result.meta)
-    return kind.draw(Plot(clustered(result, cluster), summary, view, shown, by, cluster))
+        return swept_metric(result.meta)
+    own = kinds.named(result.kind).metrics
+    return next((each for each in own if each.name == view), metric(view))
 
 
-def _view_named(name: str | None, result: Measured, summary: pd.DataFrame) -> str:
+def view_named(name: str | None, result: Measured, summary: pd.DataFrame) -> str:
     """The view that the user means: by its name, an alias, or the name of its column in the rows."""
     kind, summarised = kinds.named(result.kind), list(summary["metric"].unique())
     allowed = list(dict.fromkeys(views(result) + summarised + kind.more_views(summary)))
@@ -61,13 +91,23 @@ def _view_named(name: str | None, result: Measured, summary: pd.DataFrame) -> st
 
 
 @public
-def save_figure(figure: go.Figure, path: str | Path, *, width: int = 900, scale: float = 2) -> Path:
+def save_figure(
+    figure: go.Figure,
+    path: str | Path,
+    *,
+    width: int = 900,
+    height: int | None = None,
+    scale: float = 2,
+) -> Path:
     """Write a figure as an image. This needs the extra `kaleido`, and Chrome or Chromium.
 
     Args:
         figure: What `Result.plot` returns, or any other Plotly figure.
         path: A file that ends in `.svg`, `.pdf` or `.png`. Missing folders are made.
-        width: In pixels. The height is the figure's own.
+        width: In pixels, of which 96 make an inch: 321 is a journal's column of 8.5 cm. Below 600,
+            a figure from `Result.plot` is written with 7.5-point type and wrapped titles, unless
+            you have set its font size. The figure that you pass does not change.
+        height: In pixels. By default the figure's own, or one that suits a narrow width.
         scale: Multiplies both, for a sharper PNG.
 
     Examples:
@@ -78,10 +118,12 @@ def save_figure(figure: go.Figure, path: str | Path, *, width: int = 900, scale:
     path = Path(path)
     if path.suffix.lower() not in (".svg", ".pdf", ".png"):
         raise ValueError(f"Cannot write {path.name}: the ending must be .svg, .pdf or .png.")
+    at_least(10, height=height)
     try:
         import kaleido
     except ImportError as error:
         raise ImportError("Saving figures needs lens_probes's extra [kaleido].") from error
+    figure = fitting.for_width(figure, width, height)
     options = {
         "format": path.suffix[1:].lower(),
         "width": width,

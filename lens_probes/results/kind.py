@@ -37,6 +37,10 @@ class Plot:
         metric: The title and unit that go with that name.
         by: The column to make panels of, if the user named one.
         cluster: What the user asked the intervals to be clustered by.
+        delta: Whether the user asked for the paired difference. The summary's `value, low, high`
+            then hold it already, and `metric` has the title to match.
+        conditions: The names that the user chose, if any. The others are gone from the summary,
+            the rows and the tables.
     """
 
     result: Measured
@@ -45,10 +49,19 @@ class Plot:
     metric: Metric
     by: str | None
     cluster: str | None = None
+    delta: bool = False
+    conditions: tuple[str, ...] = ()
 
     def table(self) -> pd.DataFrame:
         """The summary's rows for this view's metric, in the figure's unit."""
         return self.metric.select(self.summary)
+
+    def series(self) -> pd.DataFrame:
+        """Like `table`, but a figure of differences has the zero line in place of the clean run."""
+        table = self.table()
+        if self.delta and "condition" in table:
+            return table[table["condition"] != "clean"].copy()
+        return table
 
 
 Summarise = Callable[[Measured, list[str], Sequence[Metric]], pd.DataFrame]
@@ -71,9 +84,19 @@ class Kind:
         html: A view of the kind's own, as self-contained HTML. Unless it is empty, a notebook shows
             it in place of the summary, and a report in place of the figures.
         aliases: Other names that `plot` accepts for a view.
+        series: The column that names the lines. `conditions=` takes its values, as well as those
+            of the column `condition`.
+        starts_at_clean: Whether the figures need the clean rows, whichever conditions are chosen.
+        draws_own_delta: Whether `draw` itself sees to `Plot.delta`. It then gets the summary
+            unchanged, and the clean run's rows.
         headline: Picks the rows to read first, from the result and its summary.
         headline_rows: How many of them a report shows.
+        title: A figure's title in a report. "{metric}" stands for the name of its metric.
         caption: A sentence on how to read the figures.
+        captions: A title and a caption for each view that needs its own, or for `"html"`.
+        method: A sentence or two on what was done. The report adds the interventions.
+        conclusion: The main finding as one plain sentence that can stand alone, from one model's
+            result and its summary. By default the first finding, or the largest paired change.
         findings: Says in words what the summary shows.
         doubts: Warns of what the summary cannot give.
         needs_meta: The keys of `meta` that this kind reads. A stored result must have them.
@@ -89,9 +112,16 @@ class Kind:
     more_views: Callable[[pd.DataFrame], list[str]] = lambda summary: []
     html: Callable[[Measured], str] = lambda result: ""
     aliases: Mapping[str, str] = field(default_factory=dict)
+    series: str = "condition"
+    starts_at_clean: bool = False
+    draws_own_delta: bool = False
     headline: Callable[[Measured, pd.DataFrame], pd.DataFrame] = lambda result, summary: summary
     headline_rows: int = 48
+    title: str = "{metric}"
     caption: str = ""
+    captions: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    method: str = ""
+    conclusion: Callable[[Measured, pd.DataFrame], str] | None = None
     findings: Callable[[Measured, pd.DataFrame], list[str]] = lambda result, summary: []
     doubts: Callable[[Measured, pd.DataFrame], list[str]] = lambda result, summary: []
     needs_meta: tuple[str, ...] = ()

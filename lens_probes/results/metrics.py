@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Metric(NamedTuple):
         share: Whether each row is a yes or a no. Shares have intervals of their own.
         scale: Figures show the value times this.
         floor: The least that it can be. No interval reaches below it.
+        is_change: Whether it is itself a difference from the clean run, example by example.
     """
 
     name: str
@@ -26,6 +28,28 @@ class Metric(NamedTuple):
     share: bool = False
     scale: float = 1
     floor: float = float("-inf")
+    is_change: bool = False
+
+    @property
+    def label(self) -> str:
+        """The title without its unit. A user's own name stays whole."""
+        return self.title if self.title == self.name else re.sub(r" \([^()]*\)$", "", self.title)
+
+    @property
+    def noun(self) -> str:
+        """The label as it reads inside a sentence."""
+        is_word = self.title != self.name and self.label[1:2].islower()
+        return self.label[0].lower() + self.label[1:] if is_word else self.label
+
+    @property
+    def unit(self) -> str:
+        """Such as "%" or "nats". It is empty if the title's brackets hold only a hint."""
+        unit = self.title.removeprefix(self.label).strip(" ()")
+        return unit if unit in ("%", "nats", "degrees", "percentage points") else ""
+
+    @property
+    def unit_of_change(self) -> str:
+        return "percentage points" if self.unit == "%" else self.unit
 
     def select(self, summary: pd.DataFrame) -> pd.DataFrame:
         """This metric's rows of a summary, in the figure's unit."""
@@ -48,23 +72,31 @@ _BUILT_IN = (
     Metric("kl_to_output", "kl_to_output", "KL from the model's output (nats)", floor=0),
     Metric("weight", "weight", "Attention weight (0–1)", floor=0),
     Metric("faithfulness", "faithfulness", "Faithfulness (0 = no head, 1 = all heads)"),
-    Metric("delta_p", "delta_p", "ΔP of the answer (percentage points)"),
-    Metric("kl", "kl", "KL from the clean model (nats)", floor=0),
-    Metric("angle", "angle", "Angle to the clean states (degrees)", floor=0),
+    Metric("delta_p", "delta_p", "ΔP of the answer (percentage points)", is_change=True),
+    Metric("kl", "kl", "KL from the clean model (nats)", floor=0, is_change=True),
+    Metric("angle", "angle", "Angle to the clean states (degrees)", floor=0, is_change=True),
     Metric("loss", "loss", "Loss (nats)", floor=0),
     Metric("acc", "correct", "Accuracy (%)", share=True, scale=100),
     Metric("acc_norm", "correct_norm", "Length-normalised accuracy (%)", share=True, scale=100),
     Metric("perplexity", "loss", "Perplexity (per token)"),
     Metric("idk_rate", "abstained", "I-don't-know rate (%)", share=True, scale=100),
-    Metric("probe_delta_p", "probe_delta_p", "ΔP of the probe (percentage points)"),
+    Metric("probe_delta_p", "probe_delta_p", "ΔP of the probe (percentage points)", is_change=True),
     Metric("flip_rate", "flipped", "Probe predictions flipped (%)", share=True, scale=100),
     Metric("log_popularity", "log_popularity", "Popularity (log₁₀ page views)"),
     Metric(
-        "relative_change", "relative_change", "Change in the top token's probability (% of clean)"
+        "relative_change",
+        "relative_change",
+        "Change in the top token's probability (% of clean)",
+        is_change=True,
     ),
     Metric("auroc", "auroc", "AUROC (0.5 = chance)"),
     Metric("direct_effect", "direct_effect", "Direct effect on the logit difference (nats)"),
-    Metric("ablation_effect", "ablation_effect", "Logit difference lost by ablation (nats)"),
+    Metric(
+        "ablation_effect",
+        "ablation_effect",
+        "Logit difference lost by ablation (nats)",
+        is_change=True,
+    ),
 )
 METRICS = {each.name: each for each in _BUILT_IN}
 HIGHER_IS_BETTER = ("prob", "prob_diff", "logit_diff")  # For any other metric, a rise is damage.

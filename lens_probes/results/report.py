@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
-from lens_probes.public import public
-from lens_probes.results import figures, kinds, pages, previews, storage
+from lens_probes.public import did_you_mean, public
+from lens_probes.results import pages, storage
 from lens_probes.results.kinds import headline
 from lens_probes.results.result import Result
+from lens_probes.results.sections import PlotChoice, Section, section
 
 __all__ = ["headline", "write_report"]
 
-# These are too long to be worth reading in a page, or are shown in another way.
-_LONG_TABLES = ("samples", "tokens", "perplexity", "preview", "questions", "positions")
-_MOST_TOKENS_UNFOLDED = 400
-_MOST_INTERVENTIONS = 6  # A longer list is shown only among the settings.
+_MOST_FINDINGS = 5
 
 
 @public
@@ -30,11 +27,15 @@ def write_report(
     *,
     title: str = "lens_probes report",
     command: str | None = None,
+    intros: Mapping[str, str] | None = None,
+    plots: Mapping[str, PlotChoice] | None = None,
+    highlights: Sequence[str] | None = None,
 ) -> Path:
-    """Write results as one HTML file that needs no network.
+    """Write results as one HTML file that needs no network, for someone who did not run them.
 
-    The page says what was run, then the findings, the warnings, and how to repeat it. Each
-    finding comes with the first example of each task, token by token as the model was fed it.
+    The page opens with up to five findings and the contents. Each result then has its conclusion,
+    one figure with a caption, its warnings, and its method in words. Further figures, the tables
+    and the tokens that the model was fed are folded away.
 
     Args:
         results: Each result under its heading.
@@ -42,15 +43,26 @@ def write_report(
             not write is refused with FileExistsError.
         title: The page's heading.
         command: Text to show under "How to repeat it".
+        intros: By heading, a sentence of your own to open the section.
+        plots: By heading, the section's open figure: a name such as `"prob"`, or the arguments of
+            `Result.plot`, such as `{"metric": "prob", "delta": True}`.
+        highlights: The headings whose conclusions open the page. By default the first five.
 
     Examples:
-        >>> result = lp.evaluate(model, lp.load_task("capitals", limit=4))
-        >>> lp.write_report({"Capitals": result}, "report.html", title="A first look").name
+        >>> result = lp.evaluate(model, "capitals", {"no 1.2": lp.scale_heads("1.2")}, limit=4)
+        >>> plots = {"Capitals": {"delta": True}}
+        >>> lp.write_report({"Capitals": result}, "report.html", plots=plots).name
         'report.html'
     """
-    path = Path(path)
+    path, intros, plots = Path(path), intros or {}, plots or {}
+    highlights = [highlights] if isinstance(highlights, str) else highlights
+    _require_headings(results, intros=intros, plots=plots, highlights=highlights or ())
     if path.name == "report.html":
         storage.require_our_report(path)
+    sections = [
+        section(name, result, intros.get(name, ""), plots.get(name))
+        for name, result in results.items()
+    ]
     runs = [_run(name, meta) for name, result in results.items() for meta in pages.runs(result)]
     page = pages.render(
         "report.html",
@@ -58,14 +70,38 @@ def write_report(
         command=command,
         plotly_js=get_plotlyjs(),
         runs=pd.DataFrame(runs),
-        sections=[_section(name, result) for name, result in results.items()],
-        warnings=[
-            f"{name}: {warning}" for name, result in results.items() for warning in result.warnings
-        ],
+        models=list(dict.fromkeys(run["Model"] for run in runs if run["Model"])),
+        sections=sections,
+        highlights=_highlights(sections, highlights),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     storage.write_atomically(path, page.encode())
     return path
+
+
+def _require_headings(results: Mapping[str, Result], **options: Iterable[str]) -> None:
+    for option, headings in options.items():
+        for heading in headings:
+            if heading not in results:
+                raise ValueError(
+                    f"{option}= names {heading!r}, but the headings are {list(results)}."
+                    + did_you_mean(str(heading), list(map(str, results)))
+                )
+
+
+def _highlights(sections: list[Section], headings: Sequence[str] | None) -> list[int]:
+    """The places of the sections whose conclusions open the page."""
+    places = {each.name: place for place, each in enumerate(sections) if each.conclusions}
+    if headings is None:
+        return list(places.values())[:_MOST_FINDINGS]
+    if len(headings) > _MOST_FINDINGS:
+        raise ValueError(
+            f"highlights= names {len(headings)} headings. The most is {_MOST_FINDINGS}."
+        )
+    for heading in headings:
+        if heading not in places:
+            raise ValueError(f"highlights= names {heading!r}, which has no conclusion to show.")
+    return [places[heading] for heading in dict.fromkeys(headings)]
 
 
 def _run(name: str, meta: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,49 +115,3 @@ def _run(name: str, meta: Mapping[str, Any]) -> dict[str, Any]:
         "Data (examples)": data,
         "BOS": meta.get("bos"),
     }
-
-
-def _section(name: str, result: Result) -> dict[str, Any]:
-    """What the template shows of one result."""
-    kind, summary = kinds.named(result.kind), result.summary()
-    return {
-        "name": name,
-        "result": result,
-        "kind": kind,
-        "interventions": _interventions(result),
-        "hooks": pages.hooks(result),
-        "own_view": kind.html(result),
-        "figures": [_figure(result, view) for view in figures.views(result)],
-        "headline": kind.headline(result, summary),
-        "prompts": pages.marked_prompts(result),
-        "preview": _preview(result),
-        "summary": summary,
-        "tables": {
-            key: table
-            for key, table in result.tables.items()
-            if key not in _LONG_TABLES and len(table)
-        },
-        "settings": json.dumps(result.meta, indent=1, default=str, ensure_ascii=False),
-    }
-
-
-def _preview(result: Result) -> dict[str, Any] | None:
-    """None for a result that has no preview, such as one that an earlier release stored."""
-    if "preview" not in result.tables:
-        return None
-    tokens = result.tables["preview"]
-    return {"html": previews.as_html(tokens), "is_short": len(tokens) <= _MOST_TOKENS_UNFOLDED}
-
-
-def _interventions(result: Result) -> list[str]:
-    conditions = pages.runs(result)[0].get("interventions", {})
-    if len(conditions) > _MOST_INTERVENTIONS:
-        return []
-    return [f"{name}: {' + '.join(edits)}" for name, edits in conditions.items()]
-
-
-def _figure(result: Result, view: str) -> str:
-    figure = result.plot(view)
-    return str(
-        figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False})
-    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -13,10 +13,11 @@ import plotly.graph_objects as go
 from lens_probes.arguments import at_least, one_of
 from lens_probes.head import Head
 from lens_probes.public import public
-from lens_probes.results import figures, kinds, pages, storage, sweeps, tables
+from lens_probes.results import figures, kinds, latex, pages, storage, sweeps, tables
 from lens_probes.results.clusters import ClusterBy
 from lens_probes.results.indexes import read_index
 from lens_probes.results.metrics import HIGHER_IS_BETTER
+from lens_probes.results.palette import Colors
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,22 +68,41 @@ class Result:
 
     @public
     def plot(
-        self, metric: str | None = None, *, by: str | None = None, cluster: ClusterBy = None
+        self,
+        metric: str | None = None,
+        *,
+        by: str | None = None,
+        cluster: ClusterBy = None,
+        delta: bool = False,
+        conditions: str | Iterable[str] | None = None,
+        colors: Colors = None,
     ) -> go.Figure:
         """A Plotly figure, which is returned and not shown.
+
+        An option that cannot apply to this result or this figure is an error that says why.
 
         Args:
             metric: A metric of the summary, or another view that this kind of result has. An
                 unknown name gives an error that lists them. By default, the main figure.
             by: A column of the summary, such as `"task"`. Each of its values gets a panel.
             cluster: `"group"` or `"template"`, as in `summary`.
+            delta: Draw the paired difference from the clean run, with its interval. That is
+                usually far narrower than the intervals of the two levels.
+            conditions: Draw only these, in this order. The pairing with the clean run stays.
+            colors: A colour for some series by name, as in `{"no 1.2": "teal"}`, or a list with
+                one for each. Bands and bars take their line's colour.
 
         Examples:
             >>> result = lp.logit_lens(model, lp.load_task("capitals", limit=4))
             >>> result.plot("prob", by="task").layout.yaxis.title.text
             'Answer probability (0–1)'
+            >>> edits = {"no 1.2": lp.scale_heads("1.2"), "no 2.0": lp.scale_heads("2.0")}
+            >>> result = lp.logit_lens(model, lp.load_task("capitals", limit=4), edits)
+            >>> figure = result.plot("prob", delta=True, conditions=["no 2.0"], colors=["teal"])
         """
-        return figures.draw(self, metric, by, cluster)
+        return figures.draw(
+            self, metric, by, cluster, delta=delta, conditions=conditions, colors=colors
+        )
 
     def ranked(self) -> pd.DataFrame:
         """A sweep's summary, from the largest effect of either sign. Measured heads precede estimates.
@@ -164,15 +184,28 @@ class Result:
         """
         storage.write_atomically(path, tables.as_csv(self.summary()).encode("utf-8-sig"))
 
-    def to_latex(self) -> str:
-        """The summary as a table for LaTeX's `booktabs` package.
+    @public
+    def to_latex(
+        self, metric: str | None = None, *, top: int | None = None, digits: int | None = None
+    ) -> str:
+        """The summary as a table to print, for LaTeX's `booktabs` package.
+
+        A cell reads "value (low, high)", with the 95 % interval. Shares lie in 0–1. A column that
+        is the same in all rows, such as the only task, is left out.
+
+        Args:
+            metric: Only this metric of the summary. By default all, or with `top` the main one.
+            top: Only so many rows for each model: those with the largest paired difference of
+                either sign, or the largest value if nothing is paired.
+            digits: The decimal places of every number. By default, each metric gets enough to
+                show two digits of the width of its intervals.
 
         Examples:
             >>> result = lp.evaluate(model, lp.load_task("capitals", limit=4))
-            >>> "toprule" in result.to_latex()
+            >>> "toprule" in result.to_latex("acc", digits=2)
             True
         """
-        return tables.as_latex(self.summary())
+        return latex.table(self, metric, top, digits)
 
     def __repr__(self) -> str:
         lines = [f"Result({self.kind!r}, {len(self.rows)} rows)", *self.findings]

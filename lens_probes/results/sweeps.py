@@ -10,11 +10,19 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lens_probes.results import corrections
-from lens_probes.results.charts import colour_axis
+from lens_probes.results.charts import colour_axis, ends_of, hover_intervals
 from lens_probes.results.kind import Measured, Plot
+from lens_probes.results.metrics import swept_metric
 from lens_probes.results.theme import Canvas, panels, text, varying
+from lens_probes.results.wording import change, counted, estimate
 
 _CELL = ["layer", "head", "position"]
+SHARE_CAPTION = {
+    "share": (
+        "Share of the effect of the corrupted prompt",
+        "0 is the clean model on the original prompt, and 1 the clean model on the corrupted one.",
+    )
+}
 
 
 def ranked(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
@@ -54,8 +62,7 @@ def position_map(plot: Plot, table: pd.DataFrame, y_title: str) -> go.Figure:
     x_title = "Position, with the first example's token"
     canvas = Canvas([name for name, _ in tables], x_title, y_title, share_y=False, height=height)
     for panel, (_, cells) in enumerate(tables):
-        grid = cells.pivot(index="name", columns="position", values=column)
-        grid = grid.reindex(index=cells["name"].unique(), columns=cells["position"].unique())
+        grid = _position_grid(cells, column)
         trace = go.Heatmap(
             z=grid.to_numpy().tolist(),
             x=_position_labels(plot.result, cells),
@@ -63,6 +70,8 @@ def position_map(plot: Plot, table: pd.DataFrame, y_title: str) -> go.Figure:
             coloraxis="coloraxis",
             hovertemplate="%{y} at %{x}: %{z:.3g}<extra></extra>",
         )
+        if plot.delta:
+            hover_intervals(trace, [_position_grid(cells, end) for end in ends_of(column)])
         canvas.add(panel, trace)
     canvas.figure.update_xaxes(
         type="category", title_text=x_title if _has_tokens(plot) else "Position"
@@ -88,6 +97,35 @@ def findings(result: Measured, summary: pd.DataFrame) -> list[str]:
     ]
 
 
+def conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    metric, cells = swept_metric(result.meta), _measured(ranked(result, summary))
+    cells = cells.dropna(subset="delta")
+    if cells.empty:
+        return ""
+    keys, labels = list(cells.filter(_CELL)), names(cells)
+    noun = f"{keys[-2]}–position pair" if "position" in keys else keys[-1]
+    swept = counted(len(summary), noun)
+    if len(cells) < len(summary):
+        swept += f" ({len(cells)} of them measured)"
+    if is_a_distance(result) or "n_prompts" in result.rows:
+        size = estimate(cells.iloc[0], metric)
+        largest = "largest measured" if len(cells) < len(summary) else "largest"
+        lead = _lead(result, cells, len(summary))
+        return f"Of {swept}, ablating {labels[0]} gives the {largest} {metric.noun}, {size}{lead}."
+    clear = _clear_of_zero(result, cells, len(summary))
+    if not clear.any():
+        return (
+            f"Of {swept}, none clearly changes the {metric.noun} when ablated alone, allowing for "
+            "their number, so the ranking may be noise."
+        )
+    first = int(clear.argmax())
+    verb, which = ("changes", "it is") if clear.sum() == 1 else ("change", "their largest is")
+    return (
+        f"Of {swept}, {clear.sum()} clearly {verb} the {metric.noun} when ablated alone, allowing for "
+        f"their number; {which} {labels[first]}, at {change(cells.iloc[first], metric)}."
+    )
+
+
 def names(cells: pd.DataFrame) -> np.ndarray:
     """Such as "L9H1", "layer 8" or "L9H1 at position 12"."""
     layers = cells["layer"].astype(str)
@@ -102,30 +140,57 @@ def names(cells: pd.DataFrame) -> np.ndarray:
 
 def _survivors(result: Measured, cells: pd.DataFrame, n_tests: int) -> str:
     """What is left after a correction for the number of cells, those that a screen passed over too."""
-    rows, keys = _measured(result.rows), list(cells.filter(_CELL))
-    order, labels = cells.set_index(keys).index, names(cells)
+    rows, keys, labels = result.rows, list(cells.filter(_CELL)), names(cells)
     noun = "cell" if "position" in keys else keys[-1]
     if "n_prompts" in rows:
         return f"The angle is one number for all prompts, so no {noun} is tested against noise."
     opening = f"After a correction for the number of {noun}s ({n_tests}),"
     if is_a_distance(result):  # Any edit changes something, so a test against zero says nothing.
-        if len(order) == 1:
+        if len(cells) == 1:
             return f"Only one {noun} was measured, so there is none to compare it with."
-        below = corrections.clearly_below_the_largest(rows, keys, n_tests).loc[order]
-        rivals = labels[1:][~below.to_numpy()[1:]]
+        rivals = _rivals(result, cells, n_tests)
         if not len(rivals):
             return f"{opening} {labels[0]} clearly matters more than every other measured {noun}."
         return (
             f"{opening} {labels[0]} is not clearly ahead of {len(rivals)} of the other measured "
             f"{noun}s ({_first_few(rivals)}), so these examples do not settle which matters most."
         )
-    clear = labels[corrections.clear_of_zero(rows, keys, n_tests).loc[order].to_numpy()]
+    clear = labels[_clear_of_zero(result, cells, n_tests)]
     if not len(clear):
         return f"{opening} no change is clearly other than zero, so the ranking may be noise."
     return (
         f"{opening} the change is more than noise for {len(clear)} of them ({_first_few(clear)}). "
         "These examples show no effect of any other."
     )
+
+
+def _clear_of_zero(result: Measured, cells: pd.DataFrame, n_tests: int) -> np.ndarray:
+    keys = list(cells.filter(_CELL))
+    clear = corrections.clear_of_zero(_measured(result.rows), keys, n_tests)
+    return clear.loc[cells.set_index(keys).index].to_numpy()
+
+
+def _rivals(result: Measured, cells: pd.DataFrame, n_tests: int) -> np.ndarray:
+    """The names of the cells that are not clearly below the first."""
+    keys = list(cells.filter(_CELL))
+    below = corrections.clearly_below_the_largest(_measured(result.rows), keys, n_tests)
+    return names(cells)[1:][~below.loc[cells.set_index(keys).index].to_numpy()[1:]]
+
+
+def _lead(result: Measured, cells: pd.DataFrame, n_tests: int) -> str:
+    """The end of a sentence: whether the first cell is clearly ahead."""
+    if len(cells) == 1:
+        return ""
+    if "n_prompts" in result.rows:
+        return ", but the angle allows no test of that lead"
+    if n_rivals := len(_rivals(result, cells, n_tests)):
+        return f", but it is not clearly ahead of {counted(n_rivals, 'other')}"
+    return ", clearly more than any other that was measured"
+
+
+def _position_grid(cells: pd.DataFrame, column: str) -> pd.DataFrame:
+    grid = cells.pivot(index="name", columns="position", values=column)
+    return grid.reindex(index=cells["name"].unique(), columns=cells["position"].unique())
 
 
 def _measured(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Tables as HTML, CSV and LaTeX, in which users' text stays text."""
+"""Tables as HTML and CSV, in which users' text stays text."""
 
 from __future__ import annotations
 
@@ -9,25 +9,6 @@ from typing import Any
 
 import pandas as pd
 from markupsafe import Markup, escape
-from pandas.api.types import is_numeric_dtype
-
-_LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "[": "{[}",
-        "\n": " ",
-    }
-    | {
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "×": r"$\times$",
-        "Δ": r"$\Delta$",
-    }
-)
 
 
 def literal(value: Any) -> Markup:
@@ -65,14 +46,6 @@ def as_csv(table: pd.DataFrame) -> str:
         return "'" + value if is_formula else value
 
     return str(table.map(without_formula).to_csv(index=False))
-
-
-def as_latex(table: pd.DataFrame) -> str:
-    cells = _as_text(table, lambda value: cell(value).translate(_LATEX))
-    alignment = "".join("r" if is_numeric_dtype(dtype) else "l" for dtype in table.dtypes)
-    # By default pandas leaves out the end of a very long table.
-    with pd.option_context("styler.render.max_elements", cells.size + 1):
-        return str(cells.to_latex(index=False, escape=False, column_format=alignment))
 
 
 def _as_text(table: pd.DataFrame, show: Callable[[Any], str]) -> pd.DataFrame:

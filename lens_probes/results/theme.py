@@ -4,52 +4,36 @@ from __future__ import annotations
 
 import html
 import math
-import zlib
 from collections.abc import Iterable, Sequence
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.colors import hex_to_rgb
 from plotly.subplots import make_subplots
 
-# Okabe and Ito's colours, then some of Paul Tol's: both sets are safe for colour-blind readers.
-BLUE, ORANGE, GREEN, PINK, SKY, RED = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#D55E00",
+from lens_probes.results.palette import (
+    BLACK,
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALETTE,
+    PINK,
+    RED,
+    SKY,
+    colours,
+    see_through,
 )
-BLACK, GREY = "#000000", "#888888"
-PALETTE = (BLUE, RED, PINK, SKY, "#332288", "#999933", "#882255", ORANGE, GREEN, "#44AA99")
+
+__all__ = ["BLACK", "BLUE", "GREEN", "GREY", "ORANGE", "PALETTE", "PINK", "RED", "SKY", "colours"]
+
+FONT_SIZE = 13
 DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-_FIXED = {
-    "clean": BLACK,
-    "random": GREY,
-    "shuffled labels": GREY,
-    "probe": BLUE,
-    "found": BLUE,
-    "wanda": ORANGE,
-    "sparsegpt": GREEN,
-    "magnitude": "#882255",
-    "popqa": BLUE,
-    "trivia_qa": ORANGE,
-    "hotpot_qa": GREEN,
-    "nq_open": PINK,
-    "right": BLUE,
-    "hallucinated": RED,
-    "Q-anchored": BLUE,
-    "A-anchored": ORANGE,
-    "knockout": BLUE,
-    "under knockout": RED,
-    "retrained under knockout": GREEN,
-    "mean_shift": BLACK,
-    "patching": RED,
-    "random_patching": PINK,
-    "answer_only": GREEN,
-}
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "star")
+MOST_BY_COLOUR_ALONE = 5
+# Below the panels, a legend leaves them the whole width, however narrow the figure is.
+_LEGEND = {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "container"}
 
 
 def text(value: Any) -> str:
@@ -57,19 +41,12 @@ def text(value: Any) -> str:
     return html.escape(str(value), quote=False).replace("$", "&#36;").replace("\n", "↵")
 
 
-def colours(names: Iterable[Any]) -> dict[Any, str]:
-    """A name keeps its colour from figure to figure, unless another in this one has taken it."""
-    distinct = sorted(set(names), key=str)
-    chosen = {name: _FIXED[name] for name in distinct if name in _FIXED}
-    for name in distinct:
-        if name in _FIXED:
-            continue
-        # A name's first choice is one of the first seven colours, and depends on its text alone.
-        first = zlib.crc32(str(name).encode()) % 7
-        choices = PALETTE[first:] + PALETTE[:first]
-        unused = [colour for colour in choices if colour not in chosen.values()]
-        chosen[name] = (unused or choices)[0]
-    return chosen
+def symbols(names: Iterable[Any]) -> dict[Any, str]:
+    """A marker for each name. They differ if there are too many names to go by colour alone."""
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) <= MOST_BY_COLOUR_ALONE:
+        return dict.fromkeys(distinct, "circle")
+    return dict(zip(distinct, cycle([*_SYMBOLS, *(f"{shape}-open" for shape in _SYMBOLS)])))
 
 
 class Canvas:
@@ -97,14 +74,15 @@ class Canvas:
         )
         self.figure.update_layout(
             template="simple_white",
-            font={"family": "Helvetica, Arial, sans-serif", "size": 13},
+            font={"family": "Helvetica, Arial, sans-serif", "size": FONT_SIZE},
             height=60 + height * rows,
             margin={"l": 70, "r": 20, "t": 40, "b": 55},
-            legend={"itemwidth": 45, "tracegroupgap": 0},
+            legend=_LEGEND | {"yanchor": "bottom", "itemwidth": 45, "tracegroupgap": 0},
         )
         self.figure.update_xaxes(title_text=text(x))
         self.figure.update_yaxes(showgrid=True, gridcolor="#eeeeee")
         self.figure.update_yaxes(title_text=text(y), col=1)
+        self.band_opacity = 0.12
         self._legend_names: set[str] = set()
 
     def at(self, panel: int) -> dict[str, int]:
@@ -142,17 +120,16 @@ class Canvas:
                 run = pd.concat([run.assign(x=run["x"] + side) for side in (-half, half)])
             outline_x += [*run["x"], *run["x"][::-1], None]
             outline_y += [*run["high"], *run["low"][::-1], None]
-        fill = "rgba({}, {}, {}, {})".format(*hex_to_rgb(colour), 0.25 if in_legend else 0.12)
         trace = go.Scatter(
             x=outline_x,
             y=outline_y,
             mode="lines",
             fill="toself",
-            fillcolor=fill,
             line_width=0,
             hoverinfo="skip",
             showlegend=False,
             legendgroup=text(name),
+            **see_through(colour, 0.25 if in_legend else self.band_opacity),
         )
         self.add(panel, trace, name if in_legend else None)
 
@@ -167,6 +144,7 @@ class Canvas:
         *,
         bars: bool = False,
         markers: bool = True,
+        symbol: str = "circle",
     ) -> None:
         """The `value` column with its interval, as a band or as error bars, and `n` on hover."""
         trace = go.Scatter(
@@ -175,7 +153,7 @@ class Canvas:
             customdata=table[["low", "high", "n"]].to_numpy().tolist(),
             mode="lines+markers" if markers else "lines",
             line={"color": colour, "dash": dash, "width": 2},
-            marker_size=5,
+            marker={"size": 5 if symbol == "circle" else 7, "symbol": symbol},
             hovertemplate=(
                 "%{x}: %{y:.3g} (%{customdata[0]:.3g} to %{customdata[1]:.3g}), n = "
                 "%{customdata[2]}"

@@ -164,7 +164,9 @@ def test_the_report_draws_everything_runs_nothing_and_asks_for_nothing(results, 
                 request.url.startswith(("file:", "data:", "blob:")) or trouble.append(request.url)
             ),
         )
+        page.set_default_timeout(180_000)  # It draws every kind of figure, perhaps on a busy CPU.
         page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
         page.wait_for_function(
             "[...document.querySelectorAll('figure')].every(f => f.querySelector('.trace, .hm'))"
         )

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.results import corrections
 from lens_probes.results.charts import head_map, scatter
-from lens_probes.results.kind import Kind, Plot
+from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import METRICS, built_in
 from lens_probes.results.summary import (
     levels,
 )
+from lens_probes.results.wording import estimate
 
 
 def _draw(plot: Plot) -> go.Figure:
     if plot.view != "both":
-        return head_map(plot.table().dropna(subset="head"), "value", plot.metric.title)
+        heads = plot.table().dropna(subset="head")
+        return head_map(heads, "value", plot.metric.title, intervals=plot.delta)
     keys = list(plot.summary.filter(["model", "component"]))
     table = plot.summary.pivot(index=keys, columns="metric", values="value").reset_index()
     table["type"] = np.where(table["component"].str.contains("MLP"), "MLP", "head")
@@ -30,14 +34,41 @@ def _draw(plot: Plot) -> go.Figure:
     )
 
 
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    direct, lost = (
+        summary[summary["metric"] == name].set_index("component")
+        for name in ("direct_effect", "ablation_effect")
+    )
+    name, rows, nats = direct["value"].idxmax(), result.rows, METRICS["direct_effect"]
+    p_value = corrections.p_values(rows, ["component"], rows["direct_effect"])[name]
+    doubt = (
+        "" if p_value < corrections.ALPHA / len(direct) else ", which may be noise among so many"
+    )
+    return (
+        f"Of {len(direct)} heads and MLPs, {name} writes the most toward the answer in these "
+        f"examples, {estimate(direct.loc[name], nats)}{doubt}, and removing it costs "
+        f"{estimate(lost.loc[name], nats)}."
+    )
+
+
 KIND = Kind(
     groups=("component", "layer", "head"),
     metrics=built_in("direct_effect", "ablation_effect"),
     summarise=levels,
     draw=_draw,
     views=lambda result: ["both", "direct_effect", "ablation_effect"],
-    caption=(
-        "A component whose direct effect exceeds its ablation effect is being repaired by later "
-        "ones."
+    title="{metric}, for each head",
+    caption="A red head favours the right answer, and a blue one the wrong answer.",
+    captions={
+        "both": (
+            "What each part writes, against what is lost without it",
+            "Each dot is a head or an MLP. One below the diagonal writes more than its removal "
+            "costs, so later parts make up for it.",
+        )
+    },
+    method=(
+        "The direct effect is what a head or an MLP adds to the lead of the right answer over a wrong "
+        "one. The ablation effect is the lead that is lost when its output at the last token is set to zero."
     ),
+    conclusion=_conclusion,
 )

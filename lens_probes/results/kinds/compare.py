@@ -8,16 +8,20 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lens_probes.results import draws
+from lens_probes.results.conclusions import allowing_for, is_clear, on_task
 from lens_probes.results.kind import Kind, Measured, Plot
-from lens_probes.results.metrics import built_in
+from lens_probes.results.metrics import METRICS, built_in
 from lens_probes.results.summary import (
     average_if_any,
     task_scores,
 )
-from lens_probes.results.theme import GREY, Canvas, colours, error_bars, panels, varying
+from lens_probes.results.theme import Canvas, colours, error_bars, panels, varying
+from lens_probes.results.wording import amount, change, counted, listed, quoted
 
 _OPERATIONS = {"scale": "Scaling Operation", "mean": "Mean Operation"}
 _SITES = {"q": "Undifferentiated Attention", "z": "Scaling Contribution"}
+# Far from each other, and from the black, grey, orange and green of the level lines.
+_HEAD_COLOURS = ("#0072B2", "#EE1289", "#7A4A12", "#8F4BFF")
 _WHOLE_MODELS = {
     "clean": "Intact model",
     "wanda": "Wanda",
@@ -36,8 +40,11 @@ def _draw(plot: Plot) -> go.Figure:
         for operation in _OPERATIONS.values()
     ]
     y_title = f"Mean zero-shot score ({plot.view}, %)"
+    if plot.delta:
+        y_title = f"Δ score from intact ({plot.view}, points)"
     canvas = Canvas(titles, "Number of ablated heads", y_title, height=440)
-    palette = colours(scores["series"])
+    of_heads = scores.loc[(scores["n_heads"] > 0) & (scores["series"] != "random"), "series"]
+    palette = colours(scores["series"], dict(zip(of_heads.unique(), _HEAD_COLOURS, strict=False)))
     most_heads = int(scores["n_heads"].max())
     n_whole_models = scores.loc[scores["operation"].isna(), "series"].nunique()
     span = [0.6, most_heads + 0.5 + 0.15 * n_whole_models]
@@ -49,12 +56,9 @@ def _draw(plot: Plot) -> go.Figure:
             _draw_whole_models(canvas, panel, whole_models, span, palette)
             _draw_spread(canvas, panel, draws.of_points(plot, whole_models), span, palette)
             _draw_heads(canvas, panel, table[table["operation"] == operation], palette)
-            canvas.level(panel, 100 * chance, span, "Chance")
-    canvas.figure.update_xaxes(tickvals=list(range(1, most_heads + 1)), range=span)
-    return canvas.figure.update_layout(
-        legend={"orientation": "h", "y": -0.17 / len(tables), "yanchor": "top"},
-        height=canvas.figure.layout.height + 80,
-    )
+            if not plot.delta:
+                canvas.level(panel, 100 * chance, span, "Chance")
+    return canvas.figure.update_xaxes(tickvals=list(range(1, most_heads + 1)), range=span)
 
 
 def _chance(chances: pd.DataFrame, table: pd.DataFrame) -> float:
@@ -101,7 +105,15 @@ def _draw_heads(
     random = table[table["series"] == "random"].groupby("n_heads")["value"].agg(["min", "max"])
     if len(random):
         name = "Random heads (range of draws)"
-        canvas.band(panel, random.index, random["min"], random["max"], GREY, name, in_legend=True)
+        canvas.band(
+            panel,
+            random.index,
+            random["min"],
+            random["max"],
+            palette["random"],
+            name,
+            in_legend=True,
+        )
     lines = table[table["series"] != "random"].groupby(["series", "site"], sort=False)
     for place, ((series, site), line) in enumerate(lines):
         name, dash = f"{series}: {_SITES[site]}", "solid" if site == "q" else "dot"
@@ -142,13 +154,49 @@ def _findings(result: Measured, summary: pd.DataFrame) -> list[str]:
     return findings
 
 
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    """The most harmful ablation beside the most harmful pruning."""
+    accuracy = METRICS["acc"]
+    table = average_if_any(summary[summary["metric"] == "acc"])
+    intact = table[table["series"] == "clean"].iloc[0]
+    edited = table[~table["series"].isin(["clean", "random"])]
+    edited = edited.assign(clear=is_clear(edited))
+    clauses, clear = [], []
+    for is_pruning, scores in edited.groupby(edited["n_heads"] == 0):
+        worst, noun = scores.loc[scores["delta"].idxmin()], "pruning" if is_pruning else "ablation"
+        heads = "" if is_pruning else f"{counted(int(worst.n_heads), 'head')} of "
+        cause = f"the worst {noun} ({heads}{quoted(worst.series)})"
+        clauses.append(f"by {change(worst, accuracy)} under {cause}")
+        if worst.clear:
+            clear.append(noun)
+    if len(clauses) == 1:
+        verdict = "that is" if clear else "that is not"
+    elif len(clear) == 1:
+        verdict = f"only the change under the {clear[0]} is"
+    else:
+        verdict = "both are" if clear else "neither is"
+    return (
+        f"The accuracy of {amount(intact.value, accuracy)}{on_task(intact)} changes "
+        f"{listed(clauses)}; {verdict} clearly more than noise{allowing_for(len(edited))}."
+    )
+
+
 KIND = Kind(
     groups=("condition", "series", "operation", "site", "n_heads", "share_changed", "task"),
     metrics=built_in("acc", "acc_norm"),
     summarise=task_scores,
     draw=_draw,
     headline=_headline,
-    caption="Heads are ablated cumulatively; level lines are whole-model conditions.",
     findings=_findings,
     needs_tables=("chance",),
+    series="series",
+    starts_at_clean=True,
+    title="{metric} with heads ablated, beside pruned models",
+    caption=(
+        "Heads are ablated one more at a time: scaled down on the left, and replaced by a mean on "
+        "the right. Undifferentiated Attention edits the query of a head, and Scaling Contribution its output. "
+        "Level lines are whole models, and a pruning changes far more weights than a few heads hold."
+    ),
+    method="The same multiple-choice questions are scored with a few heads ablated, and with the weights pruned.",
+    conclusion=_conclusion,
 )

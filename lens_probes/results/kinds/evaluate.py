@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from lens_probes.results.charts import by_task
+from lens_probes.results.conclusions import largest_change
 from lens_probes.results.kind import Kind
-from lens_probes.results.metrics import built_in
+from lens_probes.results.metrics import METRICS, built_in
 from lens_probes.results.summary import (
     task_scores,
 )
@@ -14,4 +15,8 @@ KIND = Kind(
     metrics=built_in("acc", "acc_norm"),
     summarise=task_scores,
     draw=by_task,
+    title="{metric} on each task",
+    caption="Each dot is one condition. The task “average”, if there is one, weighs all tasks alike.",
+    method="Each choice of a question is scored by its probability, and the most likely is the answer.",
+    conclusion=lambda result, summary: largest_change(summary, METRICS["acc"]),
 )

@@ -11,7 +11,7 @@ from scipy.integrate import trapezoid
 
 from lens_probes.results.charts import curves
 from lens_probes.results.kind import Kind, Measured, Plot
-from lens_probes.results.metrics import Metric, built_in
+from lens_probes.results.metrics import Metric, built_in, swept_metric
 from lens_probes.results.ratios import between
 from lens_probes.results.summary import DELTA, effects
 
@@ -50,8 +50,7 @@ def _findings(result: Measured, summary: pd.DataFrame) -> list[str]:
     ranked, n_heads = table.loc["ranked"], result.meta["n_heads_in_all"]
     if ranked["value"].isna().any():
         return []
-    enough = ranked.index[ranked["value"] >= _ENOUGH]
-    size = enough[0] if len(enough) else ranked.index[-1]
+    size = _fewest_that_suffice(ranked)
     value, low, high = ranked.loc[size, ["value", "low", "high"]]
     interval = f" ({low:.0%} to {high:.0%})" if pd.notna(low) else ""
     finding = (
@@ -79,15 +78,45 @@ def _doubts(result: Measured, summary: pd.DataFrame) -> list[str]:
     ]
 
 
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    noun = swept_metric(result.meta).noun
+    table = _curves(result, summary).set_index(["condition", "n_heads"])
+    ranked = table.loc["ranked"]
+    if ranked["value"].isna().any():
+        return f"Ablating all heads does not clearly change the {noun}, so faithfulness has no meaning."
+    size = _fewest_that_suffice(ranked)
+    value, low, high = 100 * ranked.loc[size, ["value", "low", "high"]]
+    interval = f" (95 % interval {low:z.0f} to {high:z.0f})" if pd.notna(low) else ""
+    sentence = (
+        f"With every other head ablated, the top {size} keep {value:z.0f} %{interval} of what all "
+        f"heads together do to the {noun}"
+    )
+    if "random" in table.index:
+        sentence += f", and as many random heads keep {100 * table.value['random', size]:z.0f} %"
+    return sentence + "."
+
+
+def _fewest_that_suffice(ranked: pd.DataFrame) -> int:
+    """The fewest heads that keep enough, or else the most that were tried."""
+    enough = ranked.index[ranked["value"] >= _ENOUGH]
+    return int(enough[0] if len(enough) else ranked.index[-1])
+
+
 KIND = Kind(
     groups=("condition", "n_heads"),
     metrics=built_in("faithfulness"),
     summarise=_summarise,
     draw=_draw,
     headline=_curves,
-    caption="All heads but the top ones are ablated. The random line is a mean of several rankings.",
     findings=_findings,
     doubts=_doubts,
     needs_meta=("metric",),
     needs_tables=("heads",),
+    title="{metric} when only the top heads are kept",
+    caption="The random line is a mean of several random rankings. The sizes are evenly spaced.",
+    method=(
+        "All heads but the top few of a ranking are ablated. Faithfulness is 0 where the metric is "
+        "that of the model with every head ablated, and 1 where it is that of the clean model."
+    ),
+    conclusion=_conclusion,
 )

@@ -2,17 +2,73 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import pandas as pd
+
+from lens_probes.results import pages
 from lens_probes.results.charts import by_task
+from lens_probes.results.conclusions import largest_change
 from lens_probes.results.kind import Kind, Measured
-from lens_probes.results.metrics import built_in
-from lens_probes.results.summary import (
-    paired,
-)
+from lens_probes.results.metrics import METRICS, built_in
+from lens_probes.results.summary import paired
+from lens_probes.results.wording import counted, listed, quoted
+
+_MOST_PROMPTS = 20  # Of each task and model.
+
+
+def _is_judged(result: Measured) -> bool:
+    return bool(result.rows["correct"].notna().any())
 
 
 def _views(result: Measured) -> list[str]:
-    is_judged = result.rows["correct"].notna().any()
-    return ["accuracy", "idk_rate"] if is_judged else ["idk_rate"]
+    return ["accuracy", "idk_rate"] if _is_judged(result) else ["idk_rate"]
+
+
+def _html(result: Measured) -> str:
+    """Each prompt beside its reply under every condition."""
+    tasks = list(result.rows.filter(["model", "task"]))
+    keys = [*tasks, "example"]
+    examples = result.rows[keys].drop_duplicates()
+    shown = examples.groupby(tasks, sort=False).head(_MOST_PROMPTS)
+    if "prompts" in result.tables:
+        shown = shown.merge(result.tables["prompts"], how="left", validate="1:1")
+    shown = shown.reindex(columns=[*keys, "prompt", "answers"])
+    by_example = shown.merge(result.rows, on=keys).groupby(keys, sort=False)
+    return pages.render(
+        "replies.html",
+        prompts=[_prompt(replies) for _, replies in by_example],
+        n_prompts=len(examples),
+        has_prompts=shown["prompt"].notna().any(),
+    )
+
+
+def _prompt(replies: pd.DataFrame) -> dict[str, Any]:
+    first = replies.iloc[0]
+    model = f" on {first['model']}" if "model" in first else ""
+    verdicts = [
+        "" if pd.isna(each) else "right" if each else "wrong" for each in replies["correct"]
+    ]
+    return {
+        "title": f"Example {first['example']} of {first['task']}{model}",
+        "text": first["prompt"] if isinstance(first["prompt"], str) else "",
+        "answers": first["answers"] if isinstance(first["answers"], str) else "",
+        "replies": replies[["condition", "text"]].assign(verdict=verdicts).to_dict("records"),
+    }
+
+
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    if _is_judged(result):
+        return largest_change(summary, METRICS["accuracy"])
+    replies = result.rows.pivot(index=["task", "example"], columns="condition", values="text")
+    prompts = counted(len(replies), "prompt")
+    n_changed = (
+        replies.ne(replies["clean"], axis=0).sum().drop("clean").sort_values(ascending=False)
+    )
+    if n_changed.empty:
+        return f"The model replied to {prompts}, with no accepted answers to judge the replies by."
+    counts = (f"{count} under {quoted(name)}" for name, count in n_changed.items())
+    return f"Of the replies to {prompts}, the wording changes for {listed(counts, 4)}."
 
 
 KIND = Kind(
@@ -21,4 +77,16 @@ KIND = Kind(
     summarise=paired,
     draw=by_task,
     views=_views,
+    html=_html,
+    title="{metric} of the replies",
+    caption="Each dot is one condition.",
+    captions={
+        "html": (
+            "Prompts and replies",
+            "Each prompt is shown as it was given, before any chat template or demonstration was "
+            "added. Where it has accepted answers, ✓ and ✗ say how the reply was judged.",
+        )
+    },
+    method="The model continues each prompt in its own words.",
+    conclusion=_conclusion,
 )

@@ -44,7 +44,21 @@ KIND = replace(
     LENS,
     draw=_draw,
     views=lambda result: ["accuracy", "delta_p", "kl", *_HEAD_MAPS, "importance"],
-    caption="",
     needs_meta=("metric",),
     needs_tables=("heads",),
+    captions={
+        "head_sparsity": (
+            "How much of each head was pruned",
+            "A darker cell is a head with more of its query, key, value and output weights at zero.",
+        ),
+        "output_change": (
+            "How much the output of each head changes",
+            "A darker cell is a head whose output moves further, relative to its size before pruning.",
+        ),
+        "importance": (
+            "The importance of each head before and after pruning",
+            "Each dot is the effect of ablating one head. On the diagonal, pruning left it as it was.",
+        ),
+    },
+    method=f"{LENS.method} Each head is also ablated alone, before and after pruning.",
 )

@@ -2,16 +2,49 @@
 
 from __future__ import annotations
 
+import pandas as pd
+
+from lens_probes.results import corrections
 from lens_probes.results.charts import by_layer
-from lens_probes.results.kind import Kind
+from lens_probes.results.conclusions import allowing_for
+from lens_probes.results.kind import Kind, Measured
 from lens_probes.results.metrics import built_in
 from lens_probes.results.summary import (
     levels,
 )
+from lens_probes.results.wording import number, quoted
+
+
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    groups, rows = ["condition", "task", "layer"], result.rows
+    p_values = corrections.p_values(rows, groups, rows["relative_change"])
+    table = summary.set_index(groups)
+    clear = table[p_values.reindex(table.index) < corrections.ALPHA / len(table)]
+    allowing = allowing_for(len(table))
+    if clear.empty:
+        return f"No window of blocked layers clearly changes the top prediction{allowing}."
+    row = clear.reset_index().iloc[clear["value"].abs().argmax()]
+    value, low, high = (number(row[end], signed=True) for end in ("value", "low", "high"))
+    return (
+        f"Blocking attention to {quoted(row.condition)} around layer {row.layer} changes the "
+        f"probability of the top prediction on {row.task} by {value} % (95 % interval {low} to "
+        f"{high}), the largest of the changes that are more than noise ({len(clear)} of {len(table)})."
+    )
+
 
 KIND = Kind(
     groups=("condition", "task", "layer"),
     metrics=built_in("relative_change"),
     summarise=levels,
     draw=lambda plot: by_layer(plot, "Centre of the blocked layers"),
+    title="Effect of blocking attention around each layer",
+    caption=(
+        "Each line is one set of blocked tokens. A dip marks the layers in which the prediction "
+        "draws on them."
+    ),
+    method=(
+        "Attention to some tokens is blocked in a few neighbouring layers at a time, and the "
+        "probability of the token that the clean model ranks first is measured again."
+    ),
+    conclusion=_conclusion,
 )

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 from lens_probes.results.charts import by_layer
+from lens_probes.results.conclusions import largest_change
 from lens_probes.results.kind import Kind, Measured
-from lens_probes.results.metrics import Metric, built_in, swept_metric
+from lens_probes.results.metrics import METRICS, Metric, built_in, swept_metric
 from lens_probes.results.summary import paired
+from lens_probes.results.wording import estimate
 
 
 def _summarise(result: Measured, groups: list[str], metrics: Sequence[Metric]) -> pd.DataFrame:
@@ -39,6 +41,25 @@ def _last_layer(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
     return summary[(summary["layer"] == last) & summary["metric"].isin(main_metrics)]
 
 
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    """What the interventions do to the last layer, or else where the answer emerges."""
+    metric = METRICS["prob" if "prob" in result.rows else "entropy"]
+    if "value" in result.rows:
+        metric = swept_metric(result.meta)
+    sites = set(summary["site"])
+    table = summary[summary["site"] == ("post" if "post" in sites else "mid")]
+    table = table[table["metric"] == metric.name].dropna(subset="value")
+    last = table[table["layer"] == table["layer"].max()]
+    if metric != METRICS["prob"] or len(last) != 1:
+        return largest_change(last, metric, where=lambda row: f" at the last layer on {row.task}")
+    final = last.iloc[0]
+    halfway = table.loc[table["value"] >= final["value"] / 2, "layer"].min()
+    return (
+        f"On {final.task}, the probability of the right answer is {estimate(final, metric)} at the "
+        f"last layer, and its mean first reaches half of that at layer {halfway}."
+    )
+
+
 KIND = Kind(
     groups=("condition", "task", "layer", "site"),
     metrics=(
@@ -49,5 +70,11 @@ KIND = Kind(
     draw=by_layer,
     views=_views,
     headline=_last_layer,
-    caption="Each layer's residual stream, decoded as if it were the last.",
+    title="{metric} at each layer",
+    caption="Each line is one condition, and shows what the model would say if it stopped at that layer.",
+    method=(
+        "The logit lens reads the state of the model after each layer as if that layer were the "
+        "last, through the final norm and the output head."
+    ),
+    conclusion=_conclusion,
 )

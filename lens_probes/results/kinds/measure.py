@@ -6,7 +6,9 @@ import plotly.graph_objects as go
 
 from lens_probes.results import sweeps
 from lens_probes.results.charts import by_task, dots
+from lens_probes.results.conclusions import largest_change
 from lens_probes.results.kind import Kind, Plot
+from lens_probes.results.metrics import swept_metric
 from lens_probes.results.summary import SHARE, effects, share_doubts
 
 
@@ -27,4 +29,9 @@ KIND = Kind(
     more_views=sweeps.more_views,
     doubts=share_doubts,
     needs_meta=("metric",),
+    title="{metric} under each intervention",
+    caption="Each dot is one condition.",
+    captions=sweeps.SHARE_CAPTION,
+    method="The same examples are run on the clean model and under each intervention.",
+    conclusion=lambda result, summary: largest_change(summary, swept_metric(result.meta)),
 )

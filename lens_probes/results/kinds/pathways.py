@@ -21,6 +21,42 @@ _GAPS = {
     "accuracy_gap": "Accuracy gap, Q − A (percentage points)",
     "idk_rate_gap": "I-don't-know gap, Q − A (percentage points)",
 }
+_VERDICTS = {
+    "no signal": "the probe does not clearly work, so nothing can be said of pathways",
+    "question only": "no evidence of two pathways, since no clear signal is left",
+    "answer only": "no evidence of two pathways, since nothing is clearly lost",
+    "mostly question": "little evidence of two pathways, since little of the signal is left",
+    "too few": "no evidence of two pathways, since one group of samples is too small",
+    "too small to tell": "too few samples to tell one pathway from two",
+    "partly question-dependent": "part of the signal is lost, but nothing points to two kinds of sample",
+    "two pathways": "this is consistent with two pathways",
+}
+_GAP_CAPTION = (
+    "The difference between Q-anchored and A-anchored samples. A gap that lies in its grey band, or "
+    "between that and zero, is no more than shuffled data gives."
+)
+_CAPTIONS = {
+    **{
+        view: (title.partition(",")[0] + " between the groups", _GAP_CAPTION)
+        for view, title in _GAPS.items()
+    },
+    "auroc": (
+        "How well the probe detects wrong answers",
+        "The probe is scored as it is, with attention blocked, retrained so, and on shuffled labels.",
+    ),
+    "flip_rate": (
+        "How often the probe changes its mind",
+        "The knockout is set against its controls, over all samples.",
+    ),
+    "scatter": (
+        "The probe's verdict on each answer, with and without the knockout",
+        "Each dot is one answer at the probe's best layer. On the diagonal, blocking changed nothing.",
+    ),
+    "saliency": (
+        "How much the probe depends on attention to the key words",
+        "The two histograms show the samples of each group.",
+    ),
+}
 
 
 def _views(result: Measured) -> list[str]:
@@ -39,6 +75,10 @@ def _draw(plot: Plot) -> go.Figure:
             f"The bands of {plot.view!r} were computed when the study ran, so cluster= cannot "
             "change them. They count copies of a question once."
         )
+    if plot.conditions and plot.view in (*_GAPS, "auroc", "scatter", "saliency"):
+        raise ValueError(
+            f"conditions= cannot apply: the figure {plot.view!r} is always that of the knockout."
+        )
     if plot.view in _GAPS:
         return _gaps(plot)
     special = {"auroc": _auroc, "flip_rate": _flip_rate, "scatter": _samples, "saliency": _saliency}
@@ -48,7 +88,7 @@ def _draw(plot: Plot) -> go.Figure:
 def _two_groups(plot: Plot) -> go.Figure:
     """A line for each task and group, with a gap where the group is too small."""
     table = plot.table()
-    if plot.by != "condition":
+    if plot.by != "condition" and not plot.conditions:
         table = table[table["condition"] == "knockout"]
     points = table.filter(["model", "condition", "task", "layer"]).drop_duplicates()
     groups = pd.DataFrame({"group": ["Q-anchored", "A-anchored"]})
@@ -57,7 +97,8 @@ def _two_groups(plot: Plot) -> go.Figure:
     table.loc[table["n"] < SMALLEST_GROUP, ["value", "low", "high"]] = np.nan
     first_by = plot.by or ("model" if "model" in table else None)
     titles = ("Layer", plot.metric.title)
-    return curves(table, "layer", titles, colour="task", dash="group", by=[first_by, "model"])
+    by = ["condition", first_by, "model"] if plot.conditions else [first_by, "model"]
+    return curves(table, "layer", titles, colour="task", dash="group", by=by)
 
 
 def _auroc(plot: Plot) -> go.Figure:
@@ -139,6 +180,25 @@ def _saliency(plot: Plot) -> go.Figure:
     return canvas.figure.update_layout(barmode="overlay")
 
 
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    clauses = []
+    for row in result.tables.get("verdict", pd.DataFrame()).to_dict("records"):
+        verdict = _VERDICTS.get(row["verdict"], row["verdict"])
+        if row["verdict"] == "two pathways" and pd.isna(row.get("p_one_mode")):
+            verdict = (
+                "part of the signal is lost, but this run did not test for two kinds of sample"
+            )
+        clauses.append(
+            "from {auroc:.2f} to {auroc_knockout:.2f} on {task}".format(**row) + f" ({verdict})"
+        )
+    if not clauses:
+        return ""
+    return (
+        "Blocking attention to the key words of the question takes the AUROC of a probe for wrong "
+        f"answers {'; '.join(clauses)}."
+    )
+
+
 KIND = Kind(
     groups=("condition", "task", "layer", "group"),
     metrics=built_in("probe_delta_p", "accuracy", "idk_rate", "flip_rate", "log_popularity"),
@@ -147,10 +207,17 @@ KIND = Kind(
     views=_views,
     aliases={"delta_p": "probe_delta_p"},
     headline=lambda result, summary: result.tables["detectors"],
-    caption=(
-        "A sample is Q-anchored at a layer if that layer's probe changes its mind when attention "
-        "to the question's key tokens is blocked. A gap that lies in its grey band, or between that "
-        "and zero, is no more than shuffled data gives."
-    ),
     needs_tables=("detectors", "auroc", "gaps", "samples"),
+    title="{metric} in each group of samples",
+    caption=(
+        "A line has a gap where its group is too small. The groups differ partly by their very "
+        "definition, so judge a difference by the figures of gaps."
+    ),
+    captions=_CAPTIONS,
+    method=(
+        "The model answers questions, and a probe at each layer learns to detect its wrong answers. "
+        "Attention to the key words of the question is then blocked. A sample is Q-anchored at a layer "
+        "if that probe changes its mind, and A-anchored if it does not."
+    ),
+    conclusion=_conclusion,
 )

@@ -11,12 +11,14 @@ from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import built_in
 from lens_probes.results.summary import levels
 from lens_probes.results.theme import Canvas, panels, text, varying
+from lens_probes.results.wording import quoted
 
 _MOST_LABELS = 64
 
 
 def _draw(plot: Plot) -> go.Figure:
-    rows = plot.result.rows.assign(name=sweeps.names(plot.result.rows))
+    rows = _changes(plot.result.rows) if plot.delta else plot.result.rows
+    rows = rows.assign(name=sweeps.names(rows))
     tables = panels(rows, ["name", *varying(rows, ["condition", "model"])])
     height = 200 + 14 * min(rows["query"].nunique(), _MOST_LABELS)
     titles = [title for title, _ in tables]
@@ -36,6 +38,9 @@ def _draw(plot: Plot) -> go.Figure:
         canvas.add(panel, trace)
     ticks = {"type": "category", "tickfont_size": 10, "showgrid": False}
     canvas.figure.update_xaxes(tickangle=-60, **ticks).update_yaxes(autorange="reversed", **ticks)
+    if plot.delta:
+        axis = colour_axis(rows["weight"], "Δ attention weight from clean", signed=True)
+        return canvas.figure.update_layout(coloraxis=axis)
     axis = colour_axis(rows["weight"], plot.metric.title, signed=False)
     return canvas.figure.update_layout(coloraxis=axis | {"cmin": 0, "cmax": 1})
 
@@ -45,11 +50,37 @@ def _last_query(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["query"] == rows["query"].max()].nlargest(16, "weight")
 
 
+def _changes(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the interventions, less the clean weights. One prompt gives no interval."""
+    keys, is_clean = (
+        list(rows.filter(["model", "layer", "head", "query", "key"])),
+        rows["condition"] == "clean",
+    )
+    edited = rows[~is_clean]
+    clean = edited[keys].merge(rows[is_clean], how="left", validate="m:1")["weight"]
+    return edited.assign(weight=edited["weight"] - clean.to_numpy())
+
+
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    rows = result.rows[result.rows["condition"] == "clean"]
+    top = rows[rows["query"] == rows["query"].max()].nlargest(1, "weight")
+    row = top.iloc[0]
+    return (
+        f"In this one prompt, the heaviest attention from the last token is that of "
+        f"{sweeps.names(top)[0]} to {quoted(row.key_token.strip())} at position {row.key}, with a "
+        f"weight of {row.weight:.2f}."
+    )
+
+
 KIND = Kind(
     groups=("condition", "layer", "head", "key"),
     metrics=built_in("weight"),
     summarise=levels,
     draw=_draw,
     headline=_last_query,
-    caption="Each row shows where one token's attention goes.",
+    draws_own_delta=True,
+    title="Attention from token to token",
+    caption="Each row shows where the attention of one token goes. It is one prompt, so there is no interval.",
+    method="The attention weights of some heads are read for one prompt.",
+    conclusion=_conclusion,
 )

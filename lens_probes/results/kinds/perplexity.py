@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from lens_probes.results.charts import by_task
+from lens_probes.results.conclusions import largest_change
 from lens_probes.results.kind import Kind
-from lens_probes.results.metrics import built_in
+from lens_probes.results.metrics import METRICS, built_in
 from lens_probes.results.summary import (
     perplexities,
 )
@@ -14,4 +15,8 @@ KIND = Kind(
     metrics=built_in("perplexity"),
     summarise=lambda result, groups, metrics: perplexities(result.rows, groups),
     draw=by_task,
+    title="{metric} on running text",
+    caption="Each dot is one condition, and each window of text counts as one example.",
+    method="The text is cut into windows, and the model predicts each token from those before it.",
+    conclusion=lambda result, summary: largest_change(summary, METRICS["perplexity"]),
 )

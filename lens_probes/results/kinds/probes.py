@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from scipy.special import expit, logit
 
 from lens_probes.results.charts import by_layer, curves
+from lens_probes.results.conclusions import largest_change, widening
 from lens_probes.results.intervals import auroc
 from lens_probes.results.kind import Kind, Measured, Plot
-from lens_probes.results.metrics import Metric, built_in
+from lens_probes.results.metrics import METRICS, Metric, built_in
 from lens_probes.results.summary import (
     DELTA,
     DETECTORS,
@@ -26,6 +28,7 @@ from lens_probes.results.theme import (
     panel_columns,
     panels,
 )
+from lens_probes.results.wording import counted, estimate
 
 _PREDICTION = Metric("p_probe", "p_probe", "Mean probability of label 1 (0–1)")
 
@@ -82,6 +85,32 @@ def _headline(result: Measured, summary: pd.DataFrame) -> pd.DataFrame:
     return summary if {"label", "condition"} & set(result.rows) else _mean_predictions(result)
 
 
+def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
+    has_areas = summary.loc[summary["metric"] == "auroc", "value"].notna().any()
+    if "condition" in summary and (summary["condition"] != "clean").any():
+        metric = METRICS["auroc"] if has_areas else _PREDICTION
+        return largest_change(summary, metric, where=lambda row: f" at layer {row.layer}")
+    if not has_areas:
+        examples = counted(len(result.rows[["task", "example"]].drop_duplicates()), "example")
+        return f"The probes read {examples}, which lack the two labels needed to score them."
+    table = summary[(summary["metric"] == "auroc") & (summary["detector"] == "probe")]
+    place = int(table["value"].argmax())
+    best = table.iloc[place]
+    verdict = "is" if _corrected_low(best, widening(table, len(table))[place]) > 0.5 else "is not"
+    return (
+        f"The probe does best at layer {best.layer} on {best.task}, with an AUROC of "
+        f"{estimate(best, METRICS['auroc'])}, which {verdict} clearly better than guessing (0.5) "
+        f"after allowing for the choice among {counted(len(table), 'probe')}."
+    )
+
+
+def _corrected_low(area: pd.Series, factor: float) -> float:
+    """The low end of an interval that is `factor` times as wide, on the scale that it was made on."""
+    if area.value == 1:  # There the interval is a score interval, which grows with the square.
+        return float(1 - factor**2 * (1 - area.low))
+    return float(expit(logit(area.value) - factor * (logit(area.value) - logit(area.low))))
+
+
 KIND = Kind(
     groups=("task", "layer"),
     optional_groups=("condition",),
@@ -90,4 +119,11 @@ KIND = Kind(
     draw=_draw,
     views=lambda result: ["auroc" if "label" in result.rows else "p_probe"],
     headline=_headline,
+    title="{metric} of the probe at each layer",
+    caption="A flat dashed line, if there is one, is a baseline that reads no layer.",
+    method=(
+        "A probe is a linear classifier that reads the state of the model at one layer, and predicts "
+        "a label such as “this answer is wrong”."
+    ),
+    conclusion=_conclusion,
 )

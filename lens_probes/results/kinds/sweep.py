@@ -17,7 +17,7 @@ def _draw(plot: Plot) -> go.Figure:
         return _by_position(plot)
     column, title = sweeps.shown(plot)
     signed = not sweeps.is_a_distance(plot.result)
-    return head_map(plot.summary, column, title, ["position"], signed=signed)
+    return head_map(plot.summary, column, title, ["position"], signed=signed, intervals=plot.delta)
 
 
 def _by_position(plot: Plot) -> go.Figure:
@@ -42,8 +42,16 @@ KIND = Kind(
     more_views=sweeps.more_views,
     headline=sweeps.ranked,
     headline_rows=16,
-    caption="Each head is ablated alone.",
     findings=sweeps.findings,
     doubts=share_doubts,
     needs_meta=("metric",),
+    draws_own_delta=True,
+    title="Effect of each head on the {metric}",
+    caption=(
+        "Each cell shows what changes when that head alone is ablated, and a stronger colour is a "
+        "larger change."
+    ),
+    captions=sweeps.SHARE_CAPTION,
+    method="One attention head at a time is ablated, and the same examples are run with and without it.",
+    conclusion=sweeps.conclusion,
 )

@@ -1,0 +1,160 @@
+"""Which colour each series of a figure gets."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.colors import hex_to_rgb
+
+Colors = Mapping[Any, str] | Sequence[str] | None
+
+# Okabe and Ito's colours, then some of Paul Tol's: both sets are safe for colour-blind readers.
+BLUE, ORANGE, GREEN, PINK, SKY, RED = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#D55E00",
+)
+BLACK, GREY = "#000000", "#888888"
+PALETTE = (BLUE, RED, PINK, SKY, "#332288", "#999933", "#882255", ORANGE, GREEN, "#44AA99")
+# For crowded figures. No set this large is safe by colour alone, so their markers differ too.
+_MORE = ("#EE1289", "#8F4BFF", "#5DBB1B", "#7A4A12", "#F01818", "#1A3DF5", "#1B5E20", "#D940E0")
+_CLEARLY_APART = 45  # As a distance in CIELAB, where black and white are 100 apart.
+_FIXED = {
+    "clean": BLACK,
+    "random": GREY,
+    "shuffled labels": GREY,
+    "probe": BLUE,
+    "found": BLUE,
+    "wanda": ORANGE,
+    "sparsegpt": GREEN,
+    "magnitude": "#882255",
+    "popqa": BLUE,
+    "trivia_qa": ORANGE,
+    "hotpot_qa": GREEN,
+    "nq_open": PINK,
+    "right": BLUE,
+    "hallucinated": RED,
+    "Q-anchored": BLUE,
+    "A-anchored": ORANGE,
+    "knockout": BLUE,
+    "under knockout": RED,
+    "retrained under knockout": GREEN,
+    "mean_shift": BLACK,
+    "patching": RED,
+    "random_patching": PINK,
+    "answer_only": GREEN,
+}
+
+
+@dataclass
+class Choice:
+    """The user's `colors` for the figure being drawn, and the series that asked for a colour."""
+
+    by_name: dict[Any, str] = field(default_factory=dict)
+    in_order: Sequence[str] = ()
+    series: list[Any] = field(default_factory=list)
+
+    def of(self, names: Sequence[Any]) -> dict[Any, str]:
+        self.series += [name for name in names if name not in self.series]
+        given = self.by_name | dict(zip(self.series, self.in_order, strict=False))
+        return {name: given[name] for name in names if name in given}
+
+
+_CHOICE: ContextVar[Choice | None] = ContextVar("colors", default=None)
+
+
+@contextmanager
+def chosen(colors: Colors) -> Iterator[Choice]:
+    """Inside this block `colours` obeys the user, so no kind has to pass the choice along."""
+    if isinstance(colors, Mapping):
+        choice = Choice(by_name={name: _checked(colour) for name, colour in colors.items()})
+    elif isinstance(colors, str) or not isinstance(colors, Iterable | None):
+        raise TypeError(
+            f"colors={colors!r} must map names to colours, as in {{'clean': 'black'}}, or list "
+            "one colour for each series."
+        )
+    else:
+        choice = Choice(in_order=[] if colors is None else list(map(_checked, colors)))
+    token = _CHOICE.set(choice)
+    try:
+        yield choice
+    finally:
+        _CHOICE.reset(token)
+
+
+def colours(names: Iterable[Any], prefer: Mapping[Any, str] | None = None) -> dict[Any, str]:
+    """A name keeps its colour from figure to figure, unless another in this one is too like it.
+
+    The user's `colors=` come first, and then those that the kind would `prefer`.
+    """
+    distinct, fixed = list(dict.fromkeys(names)), _FIXED | dict(prefer or {})
+    given = (_CHOICE.get() or Choice()).of(distinct)
+    taken = dict(given)
+    for name in sorted(distinct, key=lambda name: (name not in fixed, str(name))):
+        if name in given:
+            continue
+        is_free = name in fixed and fixed[name] not in taken.values()
+        taken[name] = fixed[name] if is_free else _apart_from(list(taken.values()), name)
+    return taken
+
+
+def see_through(colour: str, opacity: float) -> dict[str, Any]:
+    """The arguments that fill a trace with a pale version of a colour."""
+    if (rgb := _as_rgb(colour)) is None:  # Only the browser knows a name such as "teal".
+        return {"fillcolor": colour, "opacity": opacity}
+    return {"fillcolor": "rgba({}, {}, {}, {})".format(*rgb, opacity)}
+
+
+def _apart_from(taken: list[str], name: Any) -> str:
+    """The name's first choice among the colours that stand clearly apart, or else the farthest."""
+    # The first choice is one of the first seven colours, and depends on the name's text alone.
+    first = zlib.crc32(str(name).encode()) % 7
+    choices = PALETTE[first:] + PALETTE[:first] + _MORE
+    others = np.reshape([_as_lab(rgb) for rgb in map(_as_rgb, taken) if rgb is not None], (-1, 3))
+
+    def merit(colour: str) -> tuple[int, float]:
+        distances = np.linalg.norm(others - _as_lab(hex_to_rgb(colour)), axis=1)
+        return -taken.count(colour), float(distances.min(initial=_CLEARLY_APART))
+
+    return max(choices, key=merit)
+
+
+def _checked(colour: Any) -> str:
+    try:
+        if isinstance(colour, str) and go.scatter.Line(color=colour):
+            return colour
+    except ValueError:
+        pass
+    raise ValueError(
+        f"{colour!r} in colors= is not a colour. Write one as '#0072B2', 'rgb(0, 114, 178)' or 'teal'."
+    )
+
+
+def _as_rgb(colour: str) -> tuple[int, ...] | None:
+    if re.fullmatch("#[0-9a-fA-F]{3}", colour):
+        return tuple(17 * int(digit, 16) for digit in colour[1:])
+    if re.fullmatch("#[0-9a-fA-F]{6}", colour):
+        return tuple(hex_to_rgb(colour))
+    numbers = re.match(r"rgba?\( *(\d+) *, *(\d+) *, *(\d+) *[,)]", colour)
+    return None if numbers is None else tuple(map(int, numbers.groups()))
+
+
+def _as_lab(rgb: Sequence[int]) -> np.ndarray:
+    """From sRGB to CIELAB, in which distances roughly match what the eye sees."""
+    shares = np.array(rgb) / 255
+    linear = np.where(shares > 0.04045, ((shares + 0.055) / 1.055) ** 2.4, shares / 12.92)
+    to_xyz = [[0.4339, 0.3762, 0.1899], [0.2126, 0.7152, 0.0722], [0.0178, 0.1095, 0.8728]]
+    xyz = np.array(to_xyz) @ linear  # Relative to white.
+    x, y, z = np.where(xyz > 0.008856, np.cbrt(xyz), 7.787 * xyz + 16 / 116)
+    return np.array([116 * y - 16, 500 * (x - y), 200 * (y - z)])

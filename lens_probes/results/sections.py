@@ -1,0 +1,105 @@
+"""What a report shows of one result."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from markupsafe import Markup
+
+from lens_probes.results import captions, figures, kinds, methods, pages, previews
+from lens_probes.results.captions import Caption
+from lens_probes.results.result import Result
+
+PlotChoice = str | Mapping[str, Any]  # A view's name, or the arguments of `Result.plot`.
+
+# These are too long to be worth reading in a page, or are shown in another way.
+_LONG_TABLES = ("samples", "tokens", "perplexity", "preview", "questions", "positions", "prompts")
+_MOST_MODELS_IN_A_FINDING = 2
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Either Plotly's JSON, which the page draws once it is in sight, or a kind's own HTML."""
+
+    caption: Caption
+    json: Markup | None = None
+    html: Markup | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    """The first of `figures` is open, and the others are folded away."""
+
+    name: str
+    intro: str
+    result: Result
+    conclusions: list[str]
+    figures: list[Figure]
+    method: str
+    conditions: list[tuple[str, str]]
+    hooks: list[str]
+    headline: pd.DataFrame
+    headline_rows: int
+    summary: pd.DataFrame
+    tables: dict[str, pd.DataFrame]
+    marked_prompts: list[list[tuple[str, str]]]
+    preview: Markup | None
+    settings: str
+
+    @property
+    def finding(self) -> str:
+        """The conclusions of the first few models, as one sentence."""
+        shown = self.conclusions[:_MOST_MODELS_IN_A_FINDING]
+        n_more = len(self.conclusions) - len(shown)
+        more = f" (the section has {n_more} more)" if n_more else ""
+        return "; ".join(each.removesuffix(".") for each in shown) + more + "."
+
+
+def section(name: str, result: Result, intro: str, chosen: PlotChoice | None) -> Section:
+    kind, summary = kinds.named(result.kind), result.summary()
+    preview = result.tables.get("preview")  # A result that an earlier release stored has none.
+    return Section(
+        name=name,
+        intro=intro,
+        result=result,
+        conclusions=kinds.conclusions(result),
+        figures=_figures(result, summary, chosen),
+        method=" ".join(filter(None, [kind.method, *methods.settings(result)])),
+        conditions=methods.conditions(result),
+        hooks=pages.hooks(result),
+        headline=kind.headline(result, summary),
+        headline_rows=kind.headline_rows,
+        summary=summary,
+        tables={
+            key: table
+            for key, table in result.tables.items()
+            if key not in _LONG_TABLES and len(table)
+        },
+        marked_prompts=pages.marked_prompts(result),
+        preview=None if preview is None else Markup(previews.as_html(preview)),
+        settings=json.dumps(result.meta, indent=1, default=str, ensure_ascii=False),
+    )
+
+
+def _figures(result: Result, summary: pd.DataFrame, chosen: PlotChoice | None) -> list[Figure]:
+    """The author's choice, the kind's own view, and then the kind's usual figures."""
+    shown, views = [], figures.views(result)
+    if chosen is not None:
+        options = {"metric": chosen} if isinstance(chosen, str) else dict(chosen)
+        view = figures.view_named(options.pop("metric", None), result, summary)
+        shown.append(_figure(result, view, options))
+        views = [each for each in views if each != view or options]
+    if own_view := kinds.named(result.kind).html(result):
+        shown.append(Figure(captions.of_own_view(result), html=Markup(own_view)))
+    return shown + [_figure(result, view, {}) for view in views]
+
+
+def _figure(result: Result, view: str, options: Mapping[str, Any]) -> Figure:
+    figure = result.plot(view, **options)
+    caption = captions.of_figure(result, view, figure, delta=options.get("delta", False))
+    # Without a "<", no text in the figure can end the script element that holds it.
+    return Figure(caption, json=Markup(figure.to_json().replace("<", "\\u003c")))

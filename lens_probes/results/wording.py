@@ -1,0 +1,72 @@
+"""Numbers and lists as a sentence gives them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from lens_probes.results.metrics import Metric
+
+
+def number(value: float, *, signed: bool = False, like: float | None = None) -> str:
+    """Three digits, with a true minus sign. With `like`, as many decimals as that number would get."""
+    size = abs(value if like is None else like)
+    places = 2 - math.floor(math.log10(size)) if 0 < size < math.inf else 0
+    sign = "+" if signed and value else ""
+    text = f"{value:{sign}.2e}" if places > 6 else f"{value:{sign}z,.{max(places, 0)}f}"
+    return text.replace("-", "−")
+
+
+def amount(value: float, metric: Metric) -> str:
+    """A level from the summary, in the figures' unit: "61.5 %"."""
+    shown = value * metric.scale
+    return f"{number(shown, like=_size(abs(shown), metric.unit))} {metric.unit}".strip()
+
+
+def estimate(row: Any, metric: Metric) -> str:
+    """A summary row's level with its interval: "61.5 % (95 % interval 50.2 to 71.7)"."""
+    return _with_interval([row["value"], row["low"], row["high"]], metric, metric.unit, False)
+
+
+def change(row: Any, metric: Metric) -> str:
+    """The same for its paired difference: "−5.0 percentage points (95 % interval …)"."""
+    numbers = [row["delta"], row["delta_low"], row["delta_high"]]
+    return _with_interval(numbers, metric, metric.unit_of_change, True)
+
+
+def quoted(name: Any) -> str:
+    return f"“{name}”"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[Any], most: int = 8) -> str:
+    """Such as "a, b and c", or "a, b and 12 more"."""
+    words = list(map(str, items))
+    if len(words) > most:
+        words = [*words[: most - 1], f"{len(words) - most + 1} more"]
+    return " and ".join([", ".join(words[:-1]), words[-1]] if len(words) > 1 else words)
+
+
+def capital(words: str) -> str:
+    return words[:1].upper() + words[1:]
+
+
+def _size(size: float, unit: str) -> float:
+    """Percentages get one decimal, unless they are tiny."""
+    return 10 if unit in ("%", "percentage points") and not 0 < size < 1 else size
+
+
+def _with_interval(numbers: list[float], metric: Metric, unit: str, signed: bool) -> str:
+    value, low, high = (each * metric.scale for each in numbers)
+    if pd.isna(low):
+        shown = f"{number(value, signed=signed)} {unit}".strip()
+        return f"{shown} (too few examples for an interval)"
+    size = _size(max(abs(value), (high - low) / 2), unit)
+    shown, start, end = (number(each, signed=signed, like=size) for each in (value, low, high))
+    return f"{shown} {unit}".strip() + f" (95 % interval {start} to {end})"

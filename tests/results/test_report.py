@@ -1,0 +1,119 @@
+"""The report, as a colleague who was sent it reads it."""
+
+import dataclasses
+import html
+import re
+import shutil
+
+import pytest
+
+import lens_probes as lp
+from lens_probes.results import figures, kinds
+from tests.results import made_up
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SECTIONS = ["sweep", "lens", "compare", "generate", "sparsity", "pathways", "knockout"]
+RESULTS = {name.title(): made_up.stored(name) for name in SECTIONS}
+
+
+def written(tmp_path, results, **options):
+    """The page, less its scripts and the folded settings."""
+    page = lp.write_report(results, tmp_path / "report.html", **options).read_text("utf-8")
+    return re.sub(r'<script.*?</script>|<pre class="settings">.*?</pre>', "", page, flags=re.S)
+
+
+def findings(page):
+    items = re.search('<ul id="findings">(.*?)</ul>', page, re.S)[1]
+    return [html.unescape(item) for item in re.findall("<li>(.*?)</li>", items, re.S)]
+
+
+def test_five_findings_come_first(tmp_path):
+    page = written(tmp_path, RESULTS)
+    assert page.index("Findings") < page.index("Contents") < page.index("<figure")
+    assert len(findings(page)) == 5
+    for item, result in zip(findings(page), RESULTS.values(), strict=False):
+        assert kinds.conclusions(result)[0] in item
+        assert ("warning" in item) == bool(result.warnings)
+    assert set(re.findall('href="#(.*?)"', page)) <= set(re.findall('id="(.*?)"', page))
+
+
+def test_the_author_chooses_the_intro_the_open_figure_and_the_findings(tmp_path):
+    page = written(
+        tmp_path,
+        {name: RESULTS[name] for name in ("Lens", "Sweep")},
+        intros={"Lens": "Where <b>does</b> it go?"},
+        plots={"Lens": {"metric": "prob", "delta": True}},
+        highlights=["Sweep"],
+    )
+    assert "Where &lt;b&gt;does&lt;/b&gt; it go?" in page
+    assert "Figure 1. Answer probability at each layer: difference from the clean run" in page
+    assert len(findings(page)) == 1 and "Of 12 heads" in findings(page)[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"intros": {"lens": "x"}}, "intros= names 'lens'.*Did you mean 'Lens'"),
+        ({"plots": {"Sweep": "prob"}}, "cannot plot 'prob'"),
+        ({"highlights": list(RESULTS)}, "The most is 5"),
+    ],
+)
+def test_a_choice_that_cannot_be_met_is_an_error(tmp_path, options, words):
+    with pytest.raises(ValueError, match=words):
+        written(tmp_path, RESULTS, **options)
+
+
+def test_stored_results_have_titles_captions_and_methods_in_words(tmp_path):
+    page = written(tmp_path, {name: made_up.stored(name) for name in made_up.FOLDERS})
+    shown = re.findall("<figure>.*?</figure>", page, re.S)
+    assert len(shown) > 30
+    for figure in shown:
+        assert re.search(r"Figure [\d.]+ \w.*<figcaption>.{20}", figure, re.S), figure
+    assert not re.search(r"Weights\(|_heads\(|knockout\(|[0-9a-f]{16}|author&#39;s own", page)
+    assert "“name”: the output of head L0H0 is set to zero." in page
+
+
+def test_a_warning_stands_beside_its_own_figure(tmp_path):
+    warned = dataclasses.replace(RESULTS["Lens"], warnings=["Too few examples."])
+    page = written(tmp_path, {"Fine": RESULTS["Sweep"], "Warned": warned})
+    fine, other = re.findall("<section.*?</section>", page, re.S)
+    assert "Too few" not in fine
+    assert re.search(r"</figure>\s*<div[^>]*>\s*<ul[^>]*>\s*<li>Warning: Too few", other)
+
+
+def test_generated_replies_stand_beside_their_prompts(load, tmp_path):
+    examples = [lp.Example("<b>Peru</b> is", ["Lima"]), lp.Example("Mary went to")]
+    edits = {"no layer 0": lp.scale_heads("0.*")}
+    result = lp.generate(load("llama"), examples, edits, max_new_tokens=4)
+    result = lp.load_result(result.save(tmp_path / "saved"))
+    for page in (result._repr_html_(), written(tmp_path, {"Replies": result})):
+        assert "<b>Peru" not in page and page.count('title="wrong"') == 2
+        text = html.unescape(re.sub("<.*?>", "", page))
+        for number, example in enumerate(examples):
+            replies = result.rows[result.rows["example"] == number]["text"]
+            in_order = [example.prompt, "clean", replies.iloc[0], "no layer 0", replies.iloc[1]]
+            assert re.search(".{0,30}".join(map(re.escape, in_order)), text, re.S)
+    old = RESULTS["Generate"]
+    assert "prompts were not stored" in old._repr_html_()
+    assert "Peru" in lp.combine({"old": old, "new": result})._repr_html_()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_one_figure_of_each_section_is_drawn_and_the_others_when_opened(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    path, trouble = lp.write_report(RESULTS, tmp_path / "report.html"), []
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(offline=True)
+        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.set_default_timeout(180_000)
+        page.goto(path.as_uri())
+        assert page.locator("figure:visible, [role=figure]:visible").count() == len(RESULTS)
+        n_open = len(RESULTS) - 1  # The replies are a table.
+        assert page.locator(".js-plotly-plot").count() == n_open
+        page.locator("#section-2").get_by_text("More figures").click()
+        n_drawn = n_open + len(figures.views(RESULTS["Lens"])) - 1
+        page.wait_for_function(f"document.querySelectorAll('.js-plotly-plot').length == {n_drawn}")
+        assert page.locator("#section-2 .main-svg").last.bounding_box()["width"] > 900
+    assert trouble == []

@@ -1,0 +1,109 @@
+"""The lens explorer: a result of `top_tokens` as HTML that needs no kernel and no network.
+
+This file packs the numbers. `templates/explorer.html` and the scripts beside it draw them.
+"""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from lens_probes.results import pages
+from lens_probes.results.kind import Measured
+
+_DIGITS = string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/"
+_CELL = ["condition", "position", "layer"]
+
+
+def as_html(result: Measured) -> str:
+    """One explorer for each run in the result.
+
+    It is empty if a run lacks the explorer's tables, as those of the first release do. Notebooks
+    and reports then show the table or the heat map.
+    """
+    keys = list(result.rows.filter(["model", "task"]))
+    runs = list(result.rows.groupby(keys, sort=False))
+    metas = pages.runs(result)
+    if len(metas) != len(runs):  # Rows were taken out, so the settings cannot be matched to them.
+        metas = [{}] * len(runs)
+    explorers = []
+    for (values, rows), meta in zip(runs, metas, strict=True):
+        run = dict(zip(keys, values, strict=True))
+        tables = {name: _of_run(table, run) for name, table in result.tables.items()}
+        if not all(len(tables.get(name, ())) for name in ("top_five", "traces")):
+            return ""
+        data = _data(rows, tables)
+        if data is None:
+            return ""
+        explorers.append(
+            {
+                "model": run.get("model", meta.get("model", {}).get("name", "")),
+                "is_tuned": meta.get("lens", "logit") != "logit",
+                "n_positions": rows["position"].nunique(),
+                "data": data,
+            }
+        )
+    return pages.render("explorer.html", explorers=explorers)
+
+
+def _of_run(table: pd.DataFrame, run: Mapping[str, Any]) -> pd.DataFrame:
+    for column, value in run.items():
+        if column in table:
+            table = table[table[column] == value]
+    return table
+
+
+def _data(rows: pd.DataFrame, tables: Mapping[str, pd.DataFrame]) -> dict[str, Any] | None:
+    """What `explorer.data.js` reads. None if the rows are no whole grid with its clean run."""
+    conditions = sorted(rows["condition"].unique(), key=lambda name: name != "clean")
+    positions = np.intersect1d(rows["position"], tables["traces"]["position"]).tolist()
+    layers = sorted(rows["layer"].unique().tolist())
+    grid = pd.MultiIndex.from_product([conditions, positions, layers], names=_CELL).to_frame(False)
+    cells = grid.merge(rows, on=_CELL, how="left")
+    if cells.empty or conditions[0] != "clean" or cells["prob"].isna().any():
+        return None
+    grid["cell"] = range(len(grid))
+    top_five = grid.merge(tables["top_five"], on=_CELL).sort_values(["cell", "rank"])
+    traces = grid.merge(tables["traces"], on=_CELL).sort_values(["position", "token_id", "cell"])
+    traced = traces.groupby("position")["token_id"].unique()
+    texts = pd.concat([top_five, traces]).groupby("token_id")["token"].first()
+    return {
+        "conditions": conditions,
+        "positions": positions,
+        "layers": layers,
+        "fed": _fed_texts(cells, tables.get("preview")),
+        "texts": dict(zip(texts.index.tolist(), texts, strict=True)),
+        "topIds": _packed(top_five["token_id"].to_numpy()),
+        "topProbs": _packed(_three_digits(top_five["prob"].to_numpy(float))),
+        "entropy": cells["entropy"].to_numpy(float).round(2).tolist(),
+        "deltaP": cells["delta_p"].to_numpy(float).round(2).tolist(),
+        "traced": [token_ids.tolist() for token_ids in traced],
+        "traceProbs": _packed(_three_digits(traces["prob"].to_numpy(float))),
+        "traceRanks": _packed(traces["rank"].to_numpy()),
+    }
+
+
+def _fed_texts(cells: pd.DataFrame, preview: pd.DataFrame | None) -> list[str]:
+    """The token at each position. The preview keeps a leading space that the rows may lack."""
+    texts = cells.groupby("position")["token"].first().to_dict()
+    exact = {} if preview is None else dict(zip(preview["position"], preview["token"], strict=True))
+    return [exact.get(position, text) for position, text in texts.items()]
+
+
+def _three_digits(probs: Float[np.ndarray, " value"]) -> Int[np.ndarray, " value"]:
+    """Each probability to three significant digits: 0.00123, or 1.23e-3, is 3 · 1024 + 123."""
+    exponents = -np.floor(np.log10(np.where(probs > 0, probs, 1)))
+    return (1024 * exponents + np.rint(probs * 10 ** (exponents + 2))).astype(np.int64)
+
+
+def _packed(numbers: Int[np.ndarray, " value"]) -> dict[str, Any]:
+    """Whole numbers in base 64, all of one width. That takes less than half the room of JSON."""
+    width = max(1, -(-int(numbers.max()).bit_length() // 6))
+    digits = numbers.astype(np.int64)[:, None] // 64 ** np.arange(width)[::-1] % 64
+    characters = np.frombuffer(_DIGITS.encode(), np.uint8)[digits]
+    return {"width": width, "digits": characters.tobytes().decode()}

@@ -1,0 +1,79 @@
+"""The lens explorer in a real JupyterLab, which this test starts on localhost."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.results.test_explorer import assert_works, awkward_run, browsing, needs_browser
+
+pytestmark = [pytest.mark.docs, needs_browser]
+
+
+@contextmanager
+def jupyterlab(folder):
+    """The server's address and token. It reads none of the user's settings, and fetches nothing."""
+    homes = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
+    env = {name: str(folder / name) for name in homes}
+    env |= {"JUPYTER_TOKEN": secrets.token_hex(), "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"]
+    command += ["--ip=127.0.0.1", "--port=0", "--expose-app-in-browser", "--LabApp.news_url=None"]
+    command += ["--LabApp.extension_manager=readonly"]
+    command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    log = folder / "server.log"
+    with log.open("w") as file:
+        server = subprocess.Popen(command, cwd=folder, env=os.environ | env, stderr=file)
+    try:
+        deadline = time.monotonic() + 120
+        while "is running at" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        (about,) = (folder / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json")
+        yield json.loads(about.read_text())["url"], env["JUPYTER_TOKEN"]
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def test_it_works_twice_in_jupyterlab_in_both_themes_and_without_the_kernel(tmp_path):
+    pytest.importorskip("jupyterlab")
+    import nbformat
+
+    result, output = awkward_run(tmp_path / "model")
+    result.save(tmp_path / "saved")
+    sources = ["import lens_probes as lp\nresult = lp.load_result('saved')\nresult", "result"]
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(source) for source in sources],
+        metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+    )
+    nbformat.write(notebook, tmp_path / "lens.ipynb")
+
+    with jupyterlab(tmp_path) as (url, token), browsing((url, "data:", "blob:")) as page:
+
+        def command(name, **arguments):
+            run = "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }"
+            page.evaluate(run, [name, arguments])
+
+        context = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+        page.goto(f"{url}lab/tree/lens.ipynb?token={token}")
+        page.wait_for_function(f"{context}?.session?.kernel?.status === 'idle'")
+        command("notebook:run-all-cells")
+        page.evaluate(f"{context}.shutdown()")
+
+        for place, (theme, is_light) in enumerate([("Light", True), ("Dark", False)]):
+            command("apputils:change-theme", theme=f"JupyterLab {theme}")
+            page.wait_for_selector(
+                f"body[data-jp-theme-name='JupyterLab {theme}']", state="attached"
+            )
+            page.wait_for_selector("#jupyterlab-splash", state="detached")
+            view = page.locator(".explorer").nth(place)
+            assert_works(view, result, output)
+            red = view.evaluate("view => Number(getComputedStyle(view).color.match(/\\d+/)[0])")
+            assert (red < 128) == is_light  # Dark text on a light page, and the other way round.
+            page.screenshot(path=tmp_path / f"{theme}.png")

@@ -43,10 +43,12 @@ def draw(
     delta: bool = False,
     conditions: str | Iterable[str] | None = None,
     colors: palette.Colors = None,
+    summary: pd.DataFrame | None = None,
 ) -> go.Figure:
-    """The arguments are those of `Result.plot`."""
+    """The arguments are those of `Result.plot`. A caller that has the `summary` can pass it."""
     one_of("delta", delta, (False, True))
-    kind, summary = kinds.named(result.kind), kinds.summarise(result, cluster)
+    kind = kinds.named(result.kind)
+    summary = kinds.summarise(result, cluster) if summary is None else summary.copy()
     view = view_named(name, result, summary)
     columns = list(summary.filter(_PANEL_COLUMNS))
     if by is not None and by not in columns:

@@ -44,7 +44,7 @@ def for_width(figure: go.Figure, width: int, height: int | None) -> go.Figure:
 
     legend = _legend_height(fitted, width)
     if height is None and figure.layout.height == meta[_MARK]:
-        panel = max(0.62 * width, 60 + 11 * _most_labelled_rows(fitted))
+        panel = max(0.62 * width, 60 + 14 * _most_labelled_rows(fitted))
         fitted.layout.height = _with_legend(round(n_rows * (panel + top + 35)), legend)
     panel_height = (fitted.layout.height - legend) / n_rows - top - 35
     _space_rows(fitted, gap=(top + 42) / max(fitted.layout.height - legend - top - 35, 1))

@@ -38,7 +38,9 @@ class Metric(NamedTuple):
     @property
     def noun(self) -> str:
         """The label as it reads inside a sentence."""
-        is_word = self.title != self.name and self.label[1:2].islower()
+        if self.title == self.name:
+            return f"value of {self.name}"
+        is_word = self.label[1:2].islower()
         return self.label[0].lower() + self.label[1:] if is_word else self.label
 
     @property

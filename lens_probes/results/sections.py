@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+import plotly.graph_objects as go
 from markupsafe import Markup
 
 from lens_probes.results import captions, figures, kinds, methods, pages, previews
@@ -89,17 +90,19 @@ def _figures(result: Result, summary: pd.DataFrame, chosen: PlotChoice | None) -
     """The author's choice, the kind's own view, and then the kind's usual figures."""
     shown, views = [], figures.views(result)
     if chosen is not None:
-        options = {"metric": chosen} if isinstance(chosen, str) else dict(chosen)
+        options: dict[str, Any] = {"metric": chosen} if isinstance(chosen, str) else dict(chosen)
         view = figures.view_named(options.pop("metric", None), result, summary)
-        shown.append(_figure(result, view, options))
+        shown.append(
+            _figure(result, view, result.plot(view, **options), options.get("delta", False))
+        )
         views = [each for each in views if each != view or options]
     if own_view := kinds.named(result.kind).html(result):
         shown.append(Figure(captions.of_own_view(result), html=Markup(own_view)))
-    return shown + [_figure(result, view, {}) for view in views]
+    usual = {view: figures.draw(result, view, summary=summary) for view in views}
+    return shown + [_figure(result, view, figure) for view, figure in usual.items()]
 
 
-def _figure(result: Result, view: str, options: Mapping[str, Any]) -> Figure:
-    figure = result.plot(view, **options)
-    caption = captions.of_figure(result, view, figure, delta=options.get("delta", False))
+def _figure(result: Result, view: str, figure: go.Figure, delta: bool = False) -> Figure:
+    caption = captions.of_figure(result, view, figure, delta=delta)
     # Without a "<", no text in the figure can end the script element that holds it.
     return Figure(caption, json=Markup(figure.to_json().replace("<", "\\u003c")))

@@ -119,7 +119,9 @@ def conclusion(result: Measured, summary: pd.DataFrame) -> str:
             "their number, so the ranking may be noise."
         )
     first = int(clear.argmax())
-    verb, which = ("changes", "it is") if clear.sum() == 1 else ("change", "their largest is")
+    verb, which = (
+        ("changes", "it is") if clear.sum() == 1 else ("change", "the largest of those is")
+    )
     return (
         f"Of {swept}, {clear.sum()} clearly {verb} the {metric.noun} when ablated alone, allowing for "
         f"their number; {which} {labels[first]}, at {change(cells.iloc[first], metric)}."

@@ -53,10 +53,6 @@ def listed(items: Iterable[Any], most: int = 8) -> str:
     return " and ".join([", ".join(words[:-1]), words[-1]] if len(words) > 1 else words)
 
 
-def capital(words: str) -> str:
-    return words[:1].upper() + words[1:]
-
-
 def _size(size: float, unit: str) -> float:
     """Percentages get one decimal, unless they are tiny."""
     return 10 if unit in ("%", "percentage points") and not 0 < size < 1 else size

@@ -52,6 +52,9 @@ def test_one_new_file_gives_a_summary_a_figure_and_a_report(tmp_path, monkeypatc
     assert lp.combine(result, result).plot().layout.yaxis.title.text == "Spread (nats)"
     page = lp.write_report({"New": result}, tmp_path / "report.html").read_text("utf-8")
     assert "How unsure each layer is." in page
+    assert "the largest difference, for “edited” at layer 0 on task, is +0.500 nats" in page
+    _, line = result.plot(delta=True, conditions=["edited"], colors={"edited": "teal"}).data
+    assert (line.name, line.y, line.line.color) == ("edited", (0.5, 0.5), "teal")
 
 
 def test_every_kind_works_without_torch():

@@ -90,7 +90,7 @@ def _checked(score: Score, weight: Tensor, input_norms: Tensor) -> Float[Tensor,
     return scores.detach().to(weight.device, torch.promote_types(scores.dtype, torch.float32))
 
 
-_PRUNERS: dict[Method, Pruner] = {
+_PRUNERS: dict[str, Pruner] = {
     "wanda": _by_score(pruners.wanda_scores),
     "sparsegpt": Pruner(pruners.sparsegpt, _add_to_hessian, Curvature.of, _sparsegpt_remedies),
     "magnitude": Pruner(lambda weight, _, sparsity: pruners.magnitude(weight, sparsity)),

@@ -94,7 +94,7 @@ def _draw_spread(
 ) -> None:
     """A band from the lowest to the highest score of each pruning's calibration draws."""
     for series, scores in table.groupby("series", sort=False)["value"]:
-        name = f"{_WHOLE_MODELS[str(series)]} (range of calibration draws)"
+        name = f"{_WHOLE_MODELS.get(str(series), series)} (range of calibration draws)"
         low, high = [scores.min()] * 2, [scores.max()] * 2
         canvas.band(panel, span, low, high, palette[str(series)], name, in_legend=True)
 
@@ -195,7 +195,7 @@ KIND = Kind(
     caption=(
         "Heads are ablated one more at a time: scaled down on the left, and replaced by a mean on "
         "the right. Undifferentiated Attention edits the query of a head, and Scaling Contribution its output. "
-        "Level lines are whole models, and a pruning changes far more weights than a few heads hold."
+        "Level lines are whole models, and a pruning usually changes far more weights than a few heads hold."
     ),
     method="The same multiple-choice questions are scored with a few heads ablated, and with the weights pruned.",
     conclusion=_conclusion,

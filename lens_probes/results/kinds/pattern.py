@@ -10,7 +10,7 @@ from lens_probes.results.charts import colour_axis
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import built_in
 from lens_probes.results.summary import levels
-from lens_probes.results.theme import Canvas, panels, text, varying
+from lens_probes.results.theme import Canvas, panel_columns, panels, text
 from lens_probes.results.wording import quoted
 
 _MOST_LABELS = 64
@@ -19,7 +19,8 @@ _MOST_LABELS = 64
 def _draw(plot: Plot) -> go.Figure:
     rows = _changes(plot.result.rows) if plot.delta else plot.result.rows
     rows = rows.assign(name=sweeps.names(rows))
-    tables = panels(rows, ["name", *varying(rows, ["condition", "model"])])
+    columns = panel_columns(rows, ["condition" if plot.delta else None, "condition", "model"])
+    tables = panels(rows, ["name", *columns])
     height = 200 + 14 * min(rows["query"].nunique(), _MOST_LABELS)
     titles = [title for title, _ in tables]
     canvas = Canvas(titles, "Key (attended to)", "Query (attends)", height=height, share_y=False)

@@ -92,7 +92,7 @@ def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
         return largest_change(summary, metric, where=lambda row: f" at layer {row.layer}")
     if not has_areas:
         examples = counted(len(result.rows[["task", "example"]].drop_duplicates()), "example")
-        return f"The probes read {examples}, which lack the two labels needed to score them."
+        return f"The probes read {examples}, but they can be scored only where both labels occur."
     table = summary[(summary["metric"] == "auroc") & (summary["detector"] == "probe")]
     place = int(table["value"].argmax())
     best = table.iloc[place]

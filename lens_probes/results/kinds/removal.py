@@ -9,6 +9,7 @@ from lens_probes.results.clusters import Clustered
 from lens_probes.results.equivalence import equivalent, in_words
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import built_in
+from lens_probes.results.palette import BLUE, RED
 from lens_probes.results.summary import average_if_any, task_scores
 from lens_probes.results.theme import Canvas, colours, panels, varying
 
@@ -32,7 +33,7 @@ def _draw(plot: Plot) -> go.Figure:
     tables = panels(scores, varying(scores, ["model", "task"]))
     x_title = "Share of the blocks' weights removed (%)"
     canvas = Canvas([title for title, _ in tables], x_title, plot.metric.title)
-    palette = colours(scores["series"])
+    palette = colours(scores["series"], prefer={ATTRIBUTED: RED, LEAST_IMPORTANT: BLUE})
     for panel, (_, table) in enumerate(tables):
         is_intact = table["series"] == "clean"
         span = [0.85 * table.loc[~is_intact, "percent"].min(), 100]
@@ -42,8 +43,9 @@ def _draw(plot: Plot) -> go.Figure:
         for series, line in table[~is_intact].groupby("series", sort=False):
             name = _NAMES.get(str(series), str(series))
             if series == "random":
-                line = _mean_of_draws(line)
-            canvas.curve(panel, line, "percent", name, palette[series])
+                canvas.curve(panel, _mean_of_draws(line), "percent", name, palette[series])
+            else:  # A band would vanish where a curve is steep.
+                canvas.curve(panel, line, "percent", name, palette[series], bars=True)
             if series == ATTRIBUTED:  # Where this meets a curve, the two cost as much.
                 last = line.iloc[-1]
                 canvas.level(

@@ -1,6 +1,7 @@
 """What plain Hugging Face computes, one prompt at a time, with PyTorch hooks and no TransformerLens."""
 
 import contextlib
+import inspect
 
 import torch
 from transformers import AutoTokenizer
@@ -99,13 +100,14 @@ def blocking(hf, keys, layers=None):
     """An explicit mask: no later token attends to these keys."""
 
     def before(module, args, kwargs):
-        args = list(args)
-        where = (kwargs, "attention_mask") if "attention_mask" in kwargs else (args, 2)
-        mask = where[0][where[1]].clone()
+        call = inspect.signature(module.forward).bind(*args, **kwargs)
+        mask = call.arguments["attention_mask"].clone()
         for key in keys:
             mask[..., key + 1 :, key] = torch.finfo(mask.dtype).min
-        where[0][where[1]] = mask
-        return tuple(args), kwargs
+        if "attention_mask" in kwargs:
+            return args, kwargs | {"attention_mask": mask}
+        call.arguments["attention_mask"] = mask
+        return call.args, call.kwargs
 
     with contextlib.ExitStack() as stack:
         for layer, block in enumerate(blocks_of(hf)):

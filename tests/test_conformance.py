@@ -115,7 +115,7 @@ def check_lens(model, hf, examples, site):
             expected = []
             for layer in range(len(literal_pruning.blocks_of(hf))):
                 if site == "mid":  # A block whose MLP adds nothing ends at its middle.
-                    last = oracle.part(hf, layer, ("mlp", "fc2"))
+                    last = oracle.part(hf, layer, ("mlp", "fc2", "block_sparse_moe"))
                     stack.enter_context(last.register_forward_hook(nothing_added))
                 expected.append(oracle.decode(hf, oracle.residuals(hf, ids)[layer, -1]))
                 stack.close()
@@ -185,7 +185,7 @@ def check_layers(model, hf):
     with (
         literal_pruning.blocks_of(hf)[0].register_forward_hook(patch_resid),
         oracle.editing_z(hf, layer, lambda x: x[3, 1].copy_(z[3, 1])),
-        oracle.part(hf, layer, ("mlp", "fc2")).register_forward_hook(silence),
+        oracle.part(hf, layer, ("mlp", "fc2", "block_sparse_moe")).register_forward_hook(silence),
     ):
         expected = oracle.log_probs(hf, oracle.encode(hf, pair.prompt))[-1]
     np.testing.assert_allclose(found, expected[oracle.encode(hf, " Lima")], atol=2e-4)
@@ -268,6 +268,8 @@ def check_fast(model, hf, examples):
 )
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_cell(architecture, backend, feature, case, load, folder_of, examples, tokens, monkeypatch):
+    if "bridge" not in BACKENDS and architecture in (*NOT_HOOKED, "gpt_oss"):
+        pytest.skip("the table does not claim it for TransformerLens 2")
     if backend == "hooked" and architecture in NOT_HOOKED:
         with pytest.raises(ValueError, match="backend='bridge'"):
             load(architecture, backend)

@@ -6,6 +6,8 @@
 import dataclasses
 import inspect
 import json
+import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +93,13 @@ def test_todays_results_have_every_released_column_and_table(planted_model):
 
 
 def test_stored_probes_lens_weights_and_study_still_work(tmp_path):
-    model, examples = lp.load_model(STORED / "model"), lp.load_task("capitals", limit=4)
+    stored = shutil.copytree(STORED, tmp_path / "stored")
+    if version("transformers").startswith("4."):  # It knows the tokenizer by another name.
+        for path in stored.glob("*/tokenizer_config.json"):
+            path.write_text(
+                path.read_text().replace("TokenizersBackend", "PreTrainedTokenizerFast")
+            )
+    model, examples = lp.load_model(stored / "model"), lp.load_task("capitals", limit=4)
     expected = lp.load_result(STORED / "expected")
     edits, lens = (
         {"pruned": lp.load_weights(model, STORED / "pruned")},
@@ -105,7 +113,7 @@ def test_stored_probes_lens_weights_and_study_still_work(tmp_path):
     predicted = lp.load_probes(STORED / "fitted").predict(model, examples).rows["p_probe"]
     np.testing.assert_allclose(predicted, expected.tables["predicted"]["p_probe"], atol=1e-4)
     assert (
-        lp.run_study(STORED / "study.toml", tmp_path).keys()
+        lp.run_study(stored / "study.toml", tmp_path / "out").keys()
         == read_study(STORED / "study.toml")["analyses"].keys()
     )
 

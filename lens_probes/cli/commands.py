@@ -29,12 +29,13 @@ def top(
 def demo(
     model: o.ModelName = "openai-community/gpt2", out: o.Out = None, device: o.Device = None
 ) -> None:
-    """A tour on built-in data: heads, the lens, pruning and pathways. A few minutes on a laptop."""
+    """A tour on built-in data: heads, the lens, pruning and pathways. A minute or two on a laptop."""
     from lens_probes.cli import demo
 
     folder = out or Path("out", "demo")
-    running.check_output(folder, demo.HEADINGS[1:])
-    running.write(demo.demo(Loading(device=device).load(model)), folder, f"lens_probes on {model}")
+    running.check_output(folder, [section.heading for section in demo.SECTIONS[1:]])
+    results = demo.demo(Loading(device=device).load(model))
+    running.write(results, folder, f"lens_probes on {model}", **demo.report_options(results))
 
 
 app.command()(checks.check)

@@ -1,34 +1,68 @@
-"""A tour of the package on built-in data, sized for a laptop."""
+"""One story on built-in data, sized for a laptop: find heads, see them, weigh them, then pathways."""
 
 from __future__ import annotations
 
 import warnings
 from functools import partial
+from typing import Any, NamedTuple
 
 from lens_probes.data.example import Task
 from lens_probes.data.tasks import load_task
+from lens_probes.engine.progress import heading
 from lens_probes.engine.runner import Runner
-from lens_probes.interventions.heads import mean_heads
-from lens_probes.interventions.pruning.prune import prune
+from lens_probes.head import Head
+from lens_probes.interventions.heads import mean_heads, scale_heads
 from lens_probes.models.network import Model
 from lens_probes.readouts.candidates import candidates
 from lens_probes.readouts.generation import sample_tokens
 from lens_probes.readouts.lens import logit_lens
 from lens_probes.readouts.top_tokens import top_tokens
 from lens_probes.results.result import Result
-from lens_probes.studies.comparison import compare
 from lens_probes.studies.heads.sweep import sweep_heads
-from lens_probes.studies.inspection import inspect_pruning
 from lens_probes.studies.pathway.study import pathways
+from lens_probes.studies.removal import compare_removal
 
-HEADINGS = (
-    "One prompt, layer by layer",
-    "Which heads find the indirect object?",
-    "The answer at each layer, ablated and pruned",
-    "Ablated heads against pruning",
-    "Wanda, from inside",
-    "Question and answer pathways",
+
+class Section(NamedTuple):
+    """A part of the report. `plot` has the arguments of its open figure, if it is not the usual one."""
+
+    heading: str
+    intro: str
+    plot: dict[str, Any] | None = None
+
+
+SECTIONS = (
+    Section(
+        "Which heads find the name?",
+        "After “When Sam and Michael got to the office, Michael gave a basket to”, a model should "
+        "say “Sam”. We replace each attention head's output with its average, and see how much "
+        "less the model then prefers the right name.",
+    ),
+    Section(
+        "One prompt, with and without them",
+        "We remove the five heads whose loss hurt most, and look at what each layer would predict "
+        "for a prompt that was not used to find them.",
+    ),
+    Section(
+        "Where the answer is lost",
+        "The same on many such prompts: how much each layer prefers the right name.",
+        {"metric": "logit_diff"},
+    ),
+    Section(
+        "Five heads against pruning",
+        "Five heads are a tiny part of the weights. How much would pruning have to remove to do as "
+        "much harm on this task?",
+        {"delta": True},
+    ),
+    Section(
+        "Does the model know when it is wrong?",
+        "Now we take away attention, not heads. The model names capitals, and a probe tells its "
+        "right answers from its wrong ones. Does the probe still work when the answer cannot look "
+        "at the question's key words?",
+        {"metric": "auroc"},
+    ),
 )
+_N_TO_RANK_ON = 16
 _TWO_SOLVED_QUESTIONS = (
     "Q: What is the capital of Bavaria?\nA: Munich\n"
     "Q: Austin is the capital of which state?\nA: Texas\n"
@@ -37,54 +71,60 @@ _TWO_SOLVED_QUESTIONS = (
 
 
 def demo(model: Model) -> dict[str, Result]:
-    """A result for each of the HEADINGS. The last is left out if the model cannot do it."""
-    ioi, capitals = _ioi_prompts(model), load_task("capitals", limit=32)
-    ablate = partial(mean_heads, reference=load_task("ioi_abc", limit=32))
-    sweep = sweep_heads(model, ioi, ablate=ablate, metric="logit_diff", screen=16)
-    helpful = sweep.ranked().query("not estimated").nsmallest(3, "delta")
-    heads = list(zip(helpful["layer"], helpful["head"], strict=True))
-    calibration = sample_tokens(model)
-    pruned = {
-        "wanda": prune(model, "wanda", calibration=calibration),
-        "sparsegpt": prune(model, "sparsegpt", calibration=calibration),
+    """A result for each of the SECTIONS. The last is left out if the model cannot do it."""
+    ioi = _ioi_prompts(model)
+    to_rank_on, others = ioi[:_N_TO_RANK_ON], ioi[_N_TO_RANK_ON:]
+    with heading("Step 1/4"):
+        ablate = partial(mean_heads, reference=to_rank_on)
+        sweep = sweep_heads(model, to_rank_on, ablate=ablate, metric="logit_diff", screen=12)
+        heads = sweep.top(5)
+    with heading("Step 2/4"):
+        without = {"five heads removed": scale_heads(heads)}
+        results = [sweep, top_tokens(model, others[0], without), logit_lens(model, others, without)]
+    with heading("Step 3/4"):
+        results.append(_against_pruning(model, others, heads))
+    with heading("Step 4/4"):
+        try:
+            results.append(_pathways(model))
+        except (
+            ValueError
+        ) as error:  # A model that knows no capitals leaves a probe nothing to learn.
+            warnings.warn(f"The pathway study was left out. {error}", stacklevel=2)
+    return {section.heading: result for section, result in zip(SECTIONS, results, strict=False)}
+
+
+def report_options(results: dict[str, Result]) -> dict[str, Any]:
+    """The arguments of `write_report` that tell the story."""
+    shown = [section for section in SECTIONS if section.heading in results]
+    return {
+        "intros": {section.heading: section.intro for section in shown},
+        "plots": {section.heading: section.plot for section in shown if section.plot},
     }
-    results = [
-        top_tokens(model, ioi[0]),
-        sweep,
-        logit_lens(model, ioi, {"top 3 heads": ablate(heads), **pruned}),
-        compare(
-            model,
-            [ioi[16:], capitals],
-            prompts={"ioi": ioi[:8]},
-            pruning=pruned,
-            metric="logit_diff",
-            screen=4,
-            random_draws=2,
-        ),
-        inspect_pruning(
-            model, ioi[:16], {"wanda": pruned["wanda"]}, metric="logit_diff", screen=12
-        ),
-    ]
-    try:
-        results.append(
-            pathways(
-                model,
-                "capital_questions",
-                limit=100,
-                max_new_tokens=4,
-                template=_TWO_SOLVED_QUESTIONS,
-            )
-        )
-    except ValueError as error:  # A model that knows no capitals leaves a probe nothing to learn.
-        warnings.warn(f"The pathway study was left out. {error}", stacklevel=2)
-    return dict(zip(HEADINGS, results, strict=False))
+
+
+def _against_pruning(model: Model, prompts: Task, heads: list[Head]) -> Result:
+    return compare_removal(
+        model,
+        prompts,
+        heads,
+        methods=["wanda"],
+        sparsities=[0.4, 0.55, 0.7],
+        head_sparsities=[0.25],
+        calibration=sample_tokens(model, samples=16, length=32),
+        random_draws=1,
+    )
+
+
+def _pathways(model: Model) -> Result:
+    questions = load_task("capital_questions", limit=100)
+    return pathways(model, questions, max_new_tokens=4, template=_TWO_SOLVED_QUESTIONS, controls=[])
 
 
 def _ioi_prompts(model: Model) -> Task:
     """Prompts whose two names start with different tokens, as a logit difference requires."""
     encoder, usable = Runner(model).encoder, []
-    for example in load_task("ioi", limit=64):
+    for example in load_task("ioi", limit=128):
         _, rivals = candidates(encoder, example, "")
         if rivals:
             usable.append(example)
-    return Task("ioi", usable[:32])
+    return Task("ioi", usable[:64])

@@ -115,7 +115,7 @@ def check_output(folder: Path, further: Sequence[str] = ()) -> None:
         require_usable(folder / name)
 
 
-def write(results: Results, folder: Path, title: str) -> None:
+def write(results: Results, folder: Path, title: str, **of_report: Any) -> None:
     """The first result goes in the folder itself, and any others in folders under it."""
     from lens_probes.study_files.folders import folder_names
 
@@ -124,7 +124,7 @@ def write(results: Results, folder: Path, title: str) -> None:
     for heading, name in folder_names(further).items():
         results[heading].save(folder / name)
     command = shlex.join(["lens-probes", *sys.argv[1:]])
-    lp.write_report(results, folder / "report.html", title=title, command=command)
+    lp.write_report(results, folder / "report.html", title=title, command=command, **of_report)
     show(results, folder)
 
 

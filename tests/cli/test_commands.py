@@ -168,7 +168,7 @@ def test_a_files_name_can_hold_a_comma(run, folder_of):
         ("prune --inspect", "from-inside/result.json"),
         ("prune --text own.txt", "perplexity/result.json"),
         ("heads -k 2", "group-search/result.json"),
-        ("demo", "wanda-from-inside/result.json"),
+        ("demo", "five-heads-against-pruning/result.json"),
     ],
 )
 def test_someone_elses_output_is_refused_before_the_model_is_looked_for(run, command, file):

@@ -4,10 +4,18 @@ theme:
   highlightjs: false
 nav:
   - index.md
+  - Course:
+      - lessons/1_where_the_answer_appears.md
+      - lessons/2_which_heads_do_it.md
+      - lessons/3_five_heads_or_half_the_weights.md
+      - lessons/4_how_a_fact_travels.md
+      - lessons/5_does_the_model_know.md
+      - lessons/6_your_own_model_and_data.md
   - Tasks:
       - own-data.md
       - lens.md
       - heads.md
+      - circuits.md
       - pruning.md
       - evaluation.md
       - compare.md
@@ -27,7 +35,8 @@ nav:
       - intervals.md
       - speed.md
       - large-models.md
-markdown_extensions: [tables, fenced_code]
+markdown_extensions: [tables, fenced_code, md_in_html]
+hooks: [scripts/lessons.py]
 plugins:
   - search
   - mkdocstrings:

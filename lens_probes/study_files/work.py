@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import comb
 from typing import Any
 
-from lens_probes.data.example import Task
+from lens_probes.data.example import Example, Task
 from lens_probes.engine.batches import Batch
 from lens_probes.engine.grouping import group
 from lens_probes.engine.runner import Runner
 from lens_probes.interventions.positions import Where
 from lens_probes.models import weights
+from lens_probes.readouts.generation import pose, style_for
 from lens_probes.readouts.likelihood import text_windows
+from lens_probes.readouts.probes.samples import p_true_prompt
 from lens_probes.studies.positions import swept_positions
 from lens_probes.study_files.functions import INTERVENTION_KEYS, Entry
 
 # What pruning costs, in passes over the calibration text.
 PRUNING_PASSES = {"magnitude": 0.0, "wanda": 1.7, "sparsegpt": 3.0}
+# What a control of the pathway study costs, in passes over the answered questions.
+_CONTROL_PASSES = {"saliency": 3.0, "random": 1.0, "patching": 0.5, "random_patching": 0.5}
+_TASK_SAMPLE = 64
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,34 @@ class Work:
     @cached_property
     def one_pass(self) -> float:
         """Running every example once."""
-        limit = self.settings.get("limit")
-        return sum(_tokens(self.runner, task[:limit]) for task in self.tasks)
+        return self.tokens_of(lambda task: task)
+
+    def tokens_of(self, rewrite: Callable[[Task], Sequence[Example]]) -> float:
+        """Running every example once, in the form that `rewrite` gives it."""
+        tasks = [task[: self.settings.get("limit")] for task in self.tasks]
+        return sum(
+            len(task) * _tokens_each(self.runner, rewrite(task[:_TASK_SAMPLE])) for task in tasks
+        )
+
+    def questions(self, style: str, template: str | None = None) -> float:
+        """The prompts with the instructions, solved examples and chat turns that they are asked in."""
+        return self.tokens_of(
+            lambda task: [
+                Example(example.prompt)
+                for example in pose(self.runner, task, style_for(task, style), template)
+            ]
+        )
+
+    @property
+    def answer_tokens(self) -> int:
+        """Every answer at its longest."""
+        return int(self.n_examples * self.settings["max_new_tokens"])
+
+    @property
+    def p_true(self) -> float:
+        """Asking the model whether each of its answers is true."""
+        prompts = self.tokens_of(lambda task: [p_true_prompt(self.runner, e, "") for e in task])
+        return prompts + self.answer_tokens
 
     @property
     def unembedding(self) -> float:
@@ -69,8 +100,8 @@ class Work:
 
     @property
     def answers(self) -> float:
-        """Every answer at its longest. Generating is slower per token, but most answers end early."""
-        return float(self.n_examples * self.settings["max_new_tokens"] * (1 + self.unembedding))
+        """Generating them. That is slower per token, but most answers end early."""
+        return self.answer_tokens * (1 + self.unembedding)
 
     @property
     def text(self) -> float:
@@ -149,7 +180,9 @@ def _compare(work: Work) -> float:
     prunings = work.repeated(settings["pruning"])
     scoring_passes = 1 + len(prunings) + 0.75 * lines * settings["max_heads"]
     search_passes = 4 * settings["max_heads"] * work.passes_per_sweep
-    search_tokens = sum(_tokens(work.runner, task) for task in _flatten(searched))
+    search_tokens = sum(
+        len(task) * _tokens_each(work.runner, task[:_TASK_SAMPLE]) for task in _flatten(searched)
+    )
     pruning = work.pruning(prunings)
     return float(pruning + search_passes * search_tokens + scoring_passes * work.one_pass)
 
@@ -186,9 +219,26 @@ def _sweep_knockout(work: Work) -> float:
     return 0.6 * windows * work.one_pass  # A window reuses the layers below it.
 
 
+def _generate(work: Work) -> float:
+    return work.n_conditions * (work.questions(work.settings["ask"]) + work.answers)
+
+
+def _fit_probes(work: Work) -> float:
+    questions = work.questions(work.settings["ask"], work.settings["template"])
+    if work.settings["labels"] is not None:
+        return questions + work.n_examples  # Nothing is generated, and a gold answer is short.
+    answered = questions + work.answer_tokens
+    return questions + work.answers + answered + work.p_true
+
+
 def _pathways(work: Work) -> float:
-    """About eleven passes over the questions with answers of eight tokens. It asks each twice."""
-    return 11 * (work.one_pass + 8 * work.n_examples) + 2 * work.answers
+    """Each question is asked twice, and read with and without the knockout. Balancing saves some."""
+    settings = work.settings
+    questions = work.questions("question", settings["template"])
+    may_abstain = work.questions("abstain", settings["abstain_template"])
+    passes = 2 + sum(_CONTROL_PASSES.get(name, 0) for name in settings["controls"])
+    reading = passes * (questions + work.answer_tokens)
+    return questions + may_abstain + 2 * work.answers + reading + work.p_true
 
 
 _COSTS: dict[str, Callable[[Work], float]] = {
@@ -196,8 +246,8 @@ _COSTS: dict[str, Callable[[Work], float]] = {
     "logit_lens": lambda work: work.n_conditions * work.lens,
     "evaluate": lambda work: work.n_conditions * work.one_pass * (1 + work.unembedding / 4),
     "perplexity": lambda work: work.n_conditions * work.text,
-    "generate": lambda work: work.n_conditions * (work.one_pass + work.answers),
-    "fit_probes": lambda work: 4 * work.one_pass + work.answers,
+    "generate": _generate,
+    "fit_probes": _fit_probes,
     "sweep_heads": lambda work: work.sweep * work.positions,
     "sweep_layers": lambda work: (
         (2 + work.runner.net.n_layers * work.positions / 2) * work.one_pass
@@ -224,9 +274,9 @@ def _flatten(tasks: Any) -> list[Task]:
     return [task for member in members for task in _flatten(member)]
 
 
-def _tokens(runner: Runner, task: Task) -> float:
-    """The tokens of one pass over a task, judged from its first examples. Shared ones count once."""
-    sample, items = task[:64], []
+def _tokens_each(runner: Runner, sample: Sequence[Example]) -> float:
+    """The tokens of one pass, for each example. Shared ones count once."""
+    items = []
     for example in sample:
         if example.choices:
             items += runner.encoder.answers(example, example.choices, "")
@@ -237,4 +287,4 @@ def _tokens(runner: Runner, task: Task) -> float:
         for indices in group(items, runner.budget, share=True)
     ]
     distinct = sum(len(batch.packing.place) for batch in batches if batch.packing)
-    return distinct * len(task) / len(sample)
+    return distinct / len(sample)

@@ -1,14 +1,19 @@
 """The tokens and the memory that `--dry-run` gives, against counts made on Hugging Face's model."""
 
+from functools import partial
 from math import inf
 from pathlib import Path
 
 import pytest
 import torch
 
+import lens_probes as lp
+from lens_probes.engine.runner import Runner
 from lens_probes.study_files.estimate import estimate
+from lens_probes.study_files.functions import with_defaults
 from lens_probes.study_files.rates import bytes_a_second
 from lens_probes.study_files.study import Study
+from lens_probes.study_files.work import Work
 from tests import tiny
 from tests.simulated_device import simulated
 
@@ -91,8 +96,6 @@ def test_the_tokens_of_every_kind_of_step(table, hf):
         "scores": 2 * one_pass * (1 + unembedding / 4),
         "text": 3 * 7 * (1 + unembedding),
         "replies": one_pass + answers,
-        "probes": 4 * one_pass + answers,
-        "paths": 11 * (one_pass + 8 * 3) + 2 * answers,
         "sweep": sweep,
         "screened": (1 + 3 + 4 / 2 + (tiny.HEADS + 4) / 32) * one_pass,
         "search": 2 * (sweep + 3 * one_pass),
@@ -103,9 +106,35 @@ def test_the_tokens_of_every_kind_of_step(table, hf):
         "alike": both_prunings + 1.7 * 10 * 16 + (3 + 3 * 4) * one_pass,
         "levels": 2 * (both_prunings + 2 * one_pass),
     }
+    table = table.drop(["probes", "paths"])  # The next test counts what these really run.
     assert table["tokens"].to_dict() == {step: round(value) for step, value in expected.items()}
-    speeds = (table["tokens"] / table["minutes"]).drop(["probes", "paths"])
+    speeds = table["tokens"] / table["minutes"]
     assert speeds.min() > 0 and speeds.tolist() == pytest.approx([speeds.mean()] * 14, rel=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("generate", {"ask": "question"}),
+        ("fit_probes", {"ask": "question"}),
+        ("fit_probes", {"template": "{prompt} That is a hard question, and the answer to it is"}),
+        ("pathways", {"controls": [], "permutations": 1}),
+        ("pathways", {"controls": ["random", "patching", "answer_only"], "permutations": 1}),
+    ],
+)
+def test_questions_count_as_they_are_really_asked(tmp_path, kind, settings):
+    tiny.build("llama", tmp_path, max_position_embeddings=1024)
+    model, task = lp.load_model(tmp_path), lp.load_task("capital_questions", limit=40)
+    settings = settings | {"max_new_tokens": 4, "correct": lambda e, _: len(e.text) % 2 == 0}
+    run, counts = partial(getattr(lp, kind), model, task, **settings), []
+    run()  # The model's self-checks run once, and are not counted.
+    first_mlp = model.blocks[0].mlp
+    first_mlp.register_forward_hook(lambda *call: counts.append(call[-1].shape[:-1].numel()))
+    run()
+    work = Work(Runner(model), with_defaults({"kind": kind, "examples": task, **settings}))
+
+    assert work.total() == pytest.approx(sum(counts), rel=0.15)
 
 
 def test_the_minutes_count_every_probe_and_every_upload(study, hf, monkeypatch):

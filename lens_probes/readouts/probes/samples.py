@@ -196,16 +196,20 @@ def p_true(runner: Runner, samples: Samples) -> np.ndarray:
     for example, answer, item in zip(
         samples.task, samples.table["answer"], samples.items, strict=True
     ):
-        question = _P_TRUE.format(example.text, answer)
-        prompt = Example(question + "\nThe proposed answer is (")
-        if runner.encoder.is_chat_model:
-            prompt = Example(
-                [
-                    {"role": "user", "content": question},
-                    {"role": "assistant", "content": "The proposed answer is ("},
-                ]
-            )
+        prompt = p_true_prompt(runner, example, answer)
         options = runner.encoder.answers(prompt, "AB", item.label)
         items += [option.truncated(runner.net.n_ctx) for option in options]
     log_prob = compute(runner, likelihoods, items, [()])["log_prob"][0]
     return expit(log_prob[::2] - log_prob[1::2])
+
+
+def p_true_prompt(runner: Runner, example: Example, answer: str) -> Example:
+    question = _P_TRUE.format(example.text, answer)
+    if not runner.encoder.is_chat_model:
+        return Example(question + "\nThe proposed answer is (")
+    return Example(
+        [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": "The proposed answer is ("},
+        ]
+    )

@@ -36,7 +36,7 @@ SECTIONS = (
         "Which heads find the name?",
         "After “When Sam and Michael got to the office, Michael gave a basket to”, a model should "
         "say “Sam”. We replace each attention head's output with its average, and see how much "
-        "less the model then prefers the right name.",
+        "less the model then prefers the right name. Blue heads help it, and red ones work against it.",
     ),
     Section(
         "One prompt, with and without them",

@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from lens_probes.results import corrections
 from lens_probes.results.charts import colour_axis, ends_of, hover_intervals
 from lens_probes.results.kind import Measured, Plot
-from lens_probes.results.metrics import swept_metric
+from lens_probes.results.metrics import Metric, swept_metric
 from lens_probes.results.theme import Canvas, panels, text, varying
 from lens_probes.results.wording import change, counted, estimate
 
@@ -87,7 +87,7 @@ def findings(result: Measured, summary: pd.DataFrame) -> list[str]:
     changes = [f"{delta:+.3g}" for delta in top["delta"]]
     if more_views(summary):
         shares = zip(changes, top["share"], strict=True)
-        changes = [f"{change}, {share:.0%} of the effect" for change, share in shares]
+        changes = [f"{change}, {share:z.0%} of the effect" for change, share in shares]
     listed = ", ".join(
         f"{name} ({change})" for name, change in zip(names(top), changes, strict=True)
     )
@@ -118,13 +118,21 @@ def conclusion(result: Measured, summary: pd.DataFrame) -> str:
             f"Of {swept}, none clearly changes the {metric.noun} when ablated alone, allowing for "
             "their number, so the ranking may be noise."
         )
-    first = int(clear.argmax())
-    verb, which = (
-        ("changes", "it is") if clear.sum() == 1 else ("change", "the largest of those is")
-    )
+    return f"Of {swept}, {_clear_changes(cells[clear], metric)}."
+
+
+def _clear_changes(cells: pd.DataFrame, metric: Metric) -> str:
+    """Count the ranked cells, and name the largest change in each direction."""
+    falls = cells["delta"] < 0
+    firsts = cells.groupby(falls).head(1)
+    largest = [
+        f"{name}, at {change(cell, metric)}"
+        for name, (_, cell) in zip(names(firsts), firsts.iterrows(), strict=True)
+    ]
+    verb, which = ("changes", "it is") if len(cells) == 1 else ("change", "the largest of those is")
     return (
-        f"Of {swept}, {clear.sum()} clearly {verb} the {metric.noun} when ablated alone, allowing for "
-        f"their number; {which} {labels[first]}, at {change(cells.iloc[first], metric)}."
+        f"{len(cells)} clearly {verb} the {metric.noun} when ablated alone, allowing for their "
+        f"number; {which} {', and the largest the other way is '.join(largest)}"
     )
 
 

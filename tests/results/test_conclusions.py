@@ -61,6 +61,7 @@ def test_noise_among_many_conditions_is_not_a_finding():
     [
         ([0] * 59 + [0.5], "logit_diff", "none clearly changes the logit difference"),
         ([0] * 58 + [2, -3], "logit_diff", "2 clearly change .* L0H59, at −3.00 nats"),
+        ([0] * 57 + [-2, -3, 4], "logit_diff", "L0H59, .* the other way is L0H58, at −3.00"),
         ([5] * 59 + [9], "kl", "L0H59 gives the largest KL .* clearly more than any other"),
         ([5] * 58 + [9, 9], "kl", "not clearly ahead of 1 other"),
     ],

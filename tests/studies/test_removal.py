@@ -120,4 +120,4 @@ def test_the_finding_pairs_each_pruning_with_the_heads():
     heads = pd.DataFrame({"condition": ["attributed heads ×1"], "layer": 9, "head": 6})
     finding = kinds.findings(lp.Result("removal", rows, tables={"heads": heads}))[0]
     value, low, high = np.round(100 * np.array(found_in(pruned, without_heads))).astype(int)
-    assert finding == f"Removing head 9.6 costs as much as Wanda at {value} % ({low} to {high} %)."
+    assert finding == f"Removing head L9H6 costs as much as Wanda at {value} % ({low} to {high} %)."

@@ -52,12 +52,12 @@ def _findings(result: Measured, summary: pd.DataFrame) -> list[str]:
         return []
     size = _fewest_that_suffice(ranked)
     value, low, high = ranked.loc[size, ["value", "low", "high"]]
-    interval = f" ({low:.0%} to {high:.0%})" if pd.notna(low) else ""
+    interval = f" ({low:z.0%} to {high:z.0%})" if pd.notna(low) else ""
     finding = (
-        f"The top {size} of {n_heads} heads keep {value:.0%}{interval} of {result.meta['metric']}"
+        f"The top {size} of {n_heads} heads keep {value:z.0%}{interval} of {result.meta['metric']}"
     )
     if "random" in table.index:
-        finding += f", and as many random heads {table.loc[('random', size), 'value']:.0%}"
+        finding += f", and as many random heads {table.loc[('random', size), 'value']:z.0%}"
     findings = [f"{finding}."]
     if set(mib_sizes(n_heads)) <= set(ranked.index):
         kept = ranked["value"][mib_sizes(n_heads)].to_numpy()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import pandas as pd
 import plotly.graph_objects as go
 
+from lens_probes.results import sweeps
 from lens_probes.results.clusters import Clustered
 from lens_probes.results.equivalence import equivalent, in_words
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import built_in
-from lens_probes.results.palette import BLUE, RED
+from lens_probes.results.palette import BLUE, PINK
 from lens_probes.results.summary import average_if_any, task_scores
 from lens_probes.results.theme import Canvas, colours, panels, varying
 
@@ -33,7 +34,7 @@ def _draw(plot: Plot) -> go.Figure:
     tables = panels(scores, varying(scores, ["model", "task"]))
     x_title = "Share of the blocks' weights removed (%)"
     canvas = Canvas([title for title, _ in tables], x_title, plot.metric.title)
-    palette = colours(scores["series"], prefer={ATTRIBUTED: RED, LEAST_IMPORTANT: BLUE})
+    palette = colours(scores["series"], prefer={ATTRIBUTED: BLUE, LEAST_IMPORTANT: PINK})
     for panel, (_, table) in enumerate(tables):
         is_intact = table["series"] == "clean"
         span = [0.85 * table.loc[~is_intact, "percent"].min(), 100]
@@ -104,7 +105,7 @@ def _findings(result: Measured, summary: pd.DataFrame) -> list[str]:
 
 def _name_heads(table: pd.DataFrame, condition: str) -> str:
     heads = table[table["condition"] == condition]
-    names = ", ".join(heads["layer"].astype(str) + "." + heads["head"].astype(str))
+    names = ", ".join(sweeps.names(heads))
     if len(heads) == 1:
         return f"head {names}"
     listed = f" ({names})" if len(heads) <= _MOST_HEADS_NAMED else ""

@@ -22,10 +22,10 @@ from tests import every_result
 
 HERE = Path(__file__).parent
 STORED = HERE / "stored" / "format-1"
-# The release stored one result of each kind, in a folder named after the kind.
-STORED_KINDS = sorted(
-    path.parent.name
-    for path in STORED.glob("*/result.json")
+# Each release stored a result of every kind that it added or extended, in a folder of that name.
+RESULTS = sorted(
+    path.parent
+    for path in STORED.parent.glob("*/*/result.json")
     if json.loads(path.read_bytes())["kind"] == path.parent.name
 )
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -72,24 +72,24 @@ def test_the_public_surface_is_as_released():
     assert not today - released, "add these lines to surface.txt"
 
 
-@pytest.mark.parametrize("kind", STORED_KINDS)
-def test_a_stored_result_opens_whole(kind):
-    result = lp.load_result(STORED / kind)
+@pytest.mark.parametrize("folder", RESULTS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_result_opens_whole(folder):
+    result = lp.load_result(folder)
     assert result.summary()["value"].notna().any()
-    assert {"rows", *result.tables} == {path.stem for path in (STORED / kind).glob("*.parquet")}
+    assert {"rows", *result.tables} == {path.stem for path in folder.glob("*.parquet")}
     assert all(result.plot(view).data for view in figures.views(result))
 
 
 def test_todays_results_have_every_released_column_and_table(planted_model):
     today = every_result.make(planted_model, ["name"])
-    assert len(STORED_KINDS) >= 14
-    for kind in STORED_KINDS:
-        stored, result = lp.load_result(STORED / kind), today[kind]
+    assert {folder.name for folder in RESULTS} == set(today), "store a result of each new kind"
+    for folder in RESULTS:
+        stored, result = lp.load_result(folder), today[folder.name]
         pairs = [(stored.rows, result.rows), (stored.summary(), result.summary())]
         for before, now in pairs + [
             (table, result.tables[name]) for name, table in stored.tables.items()
         ]:
-            assert set(before) <= set(now), kind
+            assert set(before) <= set(now), folder
 
 
 def test_stored_probes_lens_weights_and_study_still_work(tmp_path):

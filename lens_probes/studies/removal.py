@@ -24,10 +24,10 @@ from lens_probes.models.network import Model, Network
 from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.likelihood import chance, scorable, score_doubts, score_tasks
 from lens_probes.readouts.record import record_effects
-from lens_probes.results.clusters import question_id
 from lens_probes.results.kinds.removal import ATTRIBUTED, LEAST_IMPORTANT
 from lens_probes.results.result import Result
 from lens_probes.studies.calibration_draws import Calibration
+from lens_probes.studies.heads.ranking_prompts import either_way, ranking_questions
 from lens_probes.studies.heads.search import random_groups
 
 _N_TOP_HEADS = 5  # Of a sweep.
@@ -185,11 +185,8 @@ def _heads_table(head_sets: list[_HeadSet]) -> pd.DataFrame:
 def _overlap_doubts(ranking: Heads | Result, tasks: list[Task]) -> list[str]:
     if not isinstance(ranking, Result) or "questions" not in ranking.tables:
         return []
-    questions = ranking.tables["questions"]
-    if "split" in questions:
-        questions = questions[questions["split"] == "search"]
-    used = set(questions["question"])
-    n_shared = sum(question_id(example) in used for task in tasks for example in task)
+    used = set(ranking_questions(ranking)["question"])
+    n_shared = sum(bool(either_way(example) & used) for task in tasks for example in task)
     if not n_shared:
         return []
     return [

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lens_probes.arguments import MAX_RANDOM_DRAWS, at_least, at_most
-from lens_probes.data.example import Example, Task, derived
-from lens_probes.data.prompt import swap
+from lens_probes.data.example import Task, derived
 from lens_probes.data.tasks import as_tasks
 from lens_probes.engine.entry import uses_model
 from lens_probes.engine.progress import counting
@@ -26,6 +25,7 @@ from lens_probes.results.clusters import question_id
 from lens_probes.results.kinds.faithfulness import mib_sizes
 from lens_probes.results.result import Result
 from lens_probes.studies.heads.effects import Ablation, Effects
+from lens_probes.studies.heads.ranking_prompts import either_way, ranking_questions
 from lens_probes.studies.heads.search import random_groups
 from lens_probes.studies.measurer import name_groups
 
@@ -130,11 +130,9 @@ def _apart(net: Network, tasks: list[Task], ranking: Any, seed: int) -> _Apart:
     if "questions" not in ranking.tables:
         doubt = "The ranking does not record its prompts. Make sure that these are other ones."
         return _Apart(tasks, heads, [doubt])
-    questions = ranking.tables["questions"]
-    if "split" in questions:
-        questions = questions[questions["split"] == "search"]
+    questions = ranking_questions(ranking)
     used = set(questions["question"])
-    distinct = {question_id(example): _either_way(example) for task in tasks for example in task}
+    distinct = {question_id(example): either_way(example) for task in tasks for example in task}
     unseen = {question for question, versions in distinct.items() if not versions & used}
     if len(unseen) == len(distinct):
         return _Apart(tasks, heads, [])
@@ -155,12 +153,6 @@ def _apart(net: Network, tasks: list[Task], ranking: Any, seed: int) -> _Apart:
         "were ranked again without those. To use all, sweep and score on different prompts."
     )
     return _Apart(_only(tasks, half), heads, [doubt])
-
-
-def _either_way(example: Example) -> set[str]:
-    """A pair that ranked the heads counts, whichever of its prompts came first."""
-    versions = [example] if example.corrupted is None else [example, swap(example)]
-    return set(map(question_id, versions))
 
 
 def _only(tasks: Sequence[Task], questions: set[str]) -> list[Task]:

@@ -27,6 +27,7 @@ from lens_probes.models.network import Model
 from lens_probes.readouts.doubts import joining_doubts
 from lens_probes.readouts.fed import note_fed
 from lens_probes.readouts.record import example_index, long_form, record
+from lens_probes.results.clusters import question_id
 from lens_probes.results.intervals import average_share, wilson
 from lens_probes.results.result import Result
 
@@ -166,7 +167,11 @@ def chance(tasks: Sequence[Task]) -> pd.DataFrame:
 
 def score_doubts(rows: pd.DataFrame, tasks: Sequence[Task]) -> list[str]:
     clean = rows[rows["condition"] == "clean"]
-    table = clean.groupby("task", sort=False)["correct"].agg(["mean", "sum", "size"])
+    questions = example_index(tasks).assign(
+        question=[question_id(example) for task in tasks for example in task]
+    )
+    distinct = questions.drop_duplicates(["task", "question"]).merge(clean, on=["task", "example"])
+    table = distinct.groupby("task", sort=False)["correct"].agg(["mean", "sum", "size"])
     guessing = chance(tasks)["chance"].to_numpy()
     at_chance = table.index[wilson(table["mean"], table["size"])[0] <= guessing]
     doubts = []

@@ -131,3 +131,12 @@ def test_a_cluster_that_cannot_be_formed_is_an_error(load, examples):
         result.plot(cluster="subject")
     with pytest.raises(ValueError, match="not made of examples"):
         lp.perplexity(load("llama"), [tiny.TEXT], window=16).summary(cluster="group")
+
+
+def test_copies_do_not_lift_a_score_above_chance(load):
+    model, prompts = load("llama"), [f"Number {n} is" for n in range(20)]
+    unlabelled = [lp.Example(prompt, ["Lima"], ["Lima", "Rome"]) for prompt in prompts]
+    liked = lp.evaluate(model, unlabelled).rows["correct"].map({True: "Lima", False: "Rome"})
+    known = [dataclasses.replace(e, answers=[a]) for e, a in zip(unlabelled, liked, strict=True)]
+    assert "above chance" in str(lp.evaluate(model, known[:2] * 10).warnings)
+    assert "above chance" not in str(lp.evaluate(model, known).warnings)

@@ -77,3 +77,12 @@ def test_the_name_of_a_users_metric_is_only_a_label(load, examples, name, tmp_pa
         assert ours.plot().to_json().replace(f'"{name}, ', '"mine, ') == theirs.plot().to_json()
     as_built_in = dataclasses.replace(named, meta=named.meta | {"custom_metric": False})
     assert as_built_in.plot().to_json() != named.plot().to_json()
+
+
+@pytest.mark.parametrize(("effect", "words"), [(0.5, "may all be noise"), (3, "noise for L0H59.")])
+def test_direct_effects_are_corrected_for_their_number(effect, words):
+    rows = sweep_of([0] * 59 + [effect], "logit_diff").rows
+    rows = rows.assign(component="L0H" + rows["head"].astype(str), ablation_effect=0.0)
+    result = lp.Result("attribution", rows.rename(columns={"value": "direct_effect"}))
+    first, *_, last = kinds.findings(result)
+    assert first.startswith(f"L0H59 writes +{effect:.2f}") and words in last

@@ -10,10 +10,8 @@ from lens_probes.results import corrections
 from lens_probes.results.charts import head_map, scatter
 from lens_probes.results.kind import Kind, Measured, Plot
 from lens_probes.results.metrics import METRICS, built_in
-from lens_probes.results.summary import (
-    levels,
-)
-from lens_probes.results.wording import estimate
+from lens_probes.results.summary import levels
+from lens_probes.results.wording import estimate, listed
 
 
 def _draw(plot: Plot) -> go.Figure:
@@ -34,16 +32,34 @@ def _draw(plot: Plot) -> go.Figure:
     )
 
 
+def _clear_writers(result: Measured) -> pd.Series:
+    """For each component, whether its direct effect is more than noise among so many."""
+    p_values = corrections.p_values(result.rows, ["component"], result.rows["direct_effect"])
+    return p_values < corrections.ALPHA / len(p_values)
+
+
+def _findings(result: Measured, summary: pd.DataFrame) -> list[str]:
+    means = result.rows.groupby("component")[["direct_effect", "ablation_effect"]].mean()
+    top, is_clear = means.nlargest(3, "direct_effect"), _clear_writers(result)
+    survivors = [name for name in top.index if is_clear[name]]
+    verdict = f"is more than noise for {listed(survivors)}" if survivors else "may all be noise"
+    return [
+        *(
+            f"{name} writes {row.direct_effect:+.2f} toward the answer, and zeroing it loses "
+            f"{row.ablation_effect:+.2f}."
+            for name, row in top.iterrows()
+        ),
+        f"After a correction for the number of heads and MLPs ({len(means)}), what these write {verdict}.",
+    ]
+
+
 def _conclusion(result: Measured, summary: pd.DataFrame) -> str:
     direct, lost = (
         summary[summary["metric"] == name].set_index("component")
         for name in ("direct_effect", "ablation_effect")
     )
-    name, rows, nats = direct["value"].idxmax(), result.rows, METRICS["direct_effect"]
-    p_value = corrections.p_values(rows, ["component"], rows["direct_effect"])[name]
-    doubt = (
-        "" if p_value < corrections.ALPHA / len(direct) else ", which may be noise among so many"
-    )
+    name, nats = direct["value"].idxmax(), METRICS["direct_effect"]
+    doubt = "" if _clear_writers(result)[name] else ", which may be noise among so many"
     return (
         f"Of {len(direct)} heads and MLPs, {name} writes the most toward the answer in these "
         f"examples, {estimate(direct.loc[name], nats)}{doubt}, and removing it costs "
@@ -71,4 +87,5 @@ KIND = Kind(
         "one. The ablation effect is the lead that is lost when its output at the last token is set to zero."
     ),
     conclusion=_conclusion,
+    findings=_findings,
 )

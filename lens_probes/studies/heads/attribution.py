@@ -25,7 +25,7 @@ from lens_probes.models import weights
 from lens_probes.models.linearise import logit_directions
 from lens_probes.models.network import Model, Network
 from lens_probes.readouts.lens_decoding import require_lens
-from lens_probes.readouts.record import example_index, long_form, record
+from lens_probes.readouts.record import example_index, long_form, record_effects
 from lens_probes.results.result import Result
 from lens_probes.studies.heads.effects import Effects
 
@@ -72,23 +72,11 @@ def attribute_logits(model: Model, examples: Any, **options: Unpack[RunOptions])
         ablation_effect=lost.reshape(len(components), -1),
     )
     settings = {"ablation": "zero, at the last prompt token"}
-    findings, doubts = _findings(rows), effects.doubts()
-    return record(
-        "attribution", rows, runner, tasks, {}, settings, findings=findings, doubts=doubts
-    )
+    return record_effects("attribution", rows, runner, tasks, {}, settings, doubts=effects.doubts())
 
 
 def _mlp_layers(net: Network) -> list[int]:
     return [layer for layer in range(net.n_layers) if net.has(layer, "mlp")]
-
-
-def _findings(rows: pd.DataFrame) -> list[str]:
-    means = rows.groupby("component")[["direct_effect", "ablation_effect"]].mean()
-    return [
-        f"{name} writes {row.direct_effect:+.2f} toward the answer, and zeroing it loses "
-        f"{row.ablation_effect:+.2f}."
-        for name, row in means.nlargest(3, "direct_effect").iterrows()
-    ]
 
 
 @step_name("Taking direct effects")

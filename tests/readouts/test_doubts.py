@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 
 import lens_probes as lp
 from lens_probes.readouts.likelihood import score_doubts
+from lens_probes.readouts.record import example_index
 from tests import tiny
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -136,12 +136,12 @@ def test_a_tasks_warnings_travel_into_its_results(model, tmp_path):
     assert says(search, "mac_roman (held out): mac_roman.csv is not valid Unicode")
 
 
-@pytest.mark.parametrize("size, at_chance", [(2, True), (3, False)])
-def test_a_perfect_score_on_tiny_tasks_leaves_their_average_in_doubt(size, at_chance):
-    names = ("a", "b")
-    tasks = [lp.Task(name, [lp.Example("?", ["x"], ["x", "y"])] * size) for name in names]
-    rows = pd.DataFrame({"task": names * size}).assign(
-        condition="clean", correct=True, truncated=False
-    )
+@pytest.mark.parametrize(
+    "prompts, at_chance", [(["1?", "2?"], True), (["1?", "2?", "3?"], False), (["1?"] * 3, True)]
+)
+def test_a_perfect_score_on_tiny_tasks_leaves_their_average_in_doubt(prompts, at_chance):
+    examples = [lp.Example(prompt, ["x"], ["x", "y"]) for prompt in prompts]
+    tasks = [lp.Task(name, examples) for name in ("a", "b")]
+    rows = example_index(tasks).assign(condition="clean", correct=True, truncated=False)
     (doubt,) = score_doubts(rows, tasks)
     assert ("nor on the average" in doubt) == at_chance

@@ -198,7 +198,7 @@ def test_the_grids_open_at_the_end_scroll_together_and_can_fit(result, tmp_path)
     # It starts folded, as in a report, and so must find its width when it comes into view.
     html = f"<details style='width: 800px'><summary>Open</summary>{result._repr_html_()}</details>"
     with showing(html, tmp_path) as page:
-        page.get_by_text("Open").click()
+        page.get_by_text("Open", exact=True).click()
         page.wait_for_function(f"{scrolled}.every(s => s.scrollWidth > 2 * s.clientWidth)")
         assert "position 9" in page.locator(".heading").text_content()
         page.locator(".prompt button").first.click()

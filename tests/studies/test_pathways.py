@@ -127,7 +127,7 @@ def test_vanilla_experts_miss_what_the_groups_own_experts_learn():
     clean = (signal + rng.normal(0, 0.3, signal.shape))[:, None]
     blocked = np.where(in_minority[:, None, None], clean * [-1, 1], clean)
     mixture = detectors._fit_mixture(
-        clean, blocked, labels, np.arange(600) % 5, np.zeros(600, int), 1.0, 0
+        clean, blocked, labels, np.arange(600) % 5, np.zeros(600, int), 1.0, 0, cache=None
     )
     plain = CrossValidated.fit(clean, labels, np.arange(600) % 5, 1.0).predict(clean)[:, 0]
     assert 1e-3 < np.abs(mixture.vanilla - plain).mean() < 0.05

@@ -170,7 +170,8 @@ def _saliency(plot: Plot) -> go.Figure:
     for panel, (_, table) in enumerate(tables):
         for group, members in table[table["saliency"] > 0].groupby("group"):
             trace = go.Histogram(
-                x=np.log10(members["saliency"]).tolist(),
+                # In float32, the last digit of a logarithm depends on the processor.
+                x=np.log10(members["saliency"].astype(float)).tolist(),
                 histnorm="probability density",
                 marker_color=palette[group],
                 opacity=0.55,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
 from difflib import get_close_matches
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -54,7 +55,8 @@ def public(
                 raise TypeError(f"{function.__qualname__}() has no option {keyword!r}.{hint}")
         arguments = dict(zip(names, args, strict=False)) | kwargs
         with nullcontext() if around is None else around(arguments):
-            return function(*args, **kwargs)
+            # In a copy, so that a call which Ctrl-C cuts short cannot hide or rename later bars.
+            return copy_context().run(function, *args, **kwargs)
 
     sections = [inspect.getdoc(function)]
     sections += [_SHARED_ARGUMENTS[n].format(name=n) for n in names if n in _SHARED_ARGUMENTS][:2]

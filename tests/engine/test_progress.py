@@ -46,6 +46,21 @@ def test_a_sweep_counts_heads_whatever_its_batches(model, bars, tmp_path, cached
     assert counts == sorted(counts) and counts[-1] == 12 and len(set(counts)) > 12
 
 
+def test_what_ctrl_c_leaves_open_does_not_reach_the_next_calls_bar(model, examples, bars):
+    left_open = progress.heading("Stale")
+
+    def interrupt(x, hook):
+        left_open.__enter__()  # As when Ctrl-C comes between the set-up and the block.
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        lp.logit_lens(model, examples, {"e": ("blocks.0.hook_resid_post", interrupt)})
+    bars.clear()
+    lp.logit_lens(model, examples)
+    assert next(iter(bars)) == "Reading the lens /5 examples"
+    left_open.gen.close()  # As when the notebook drops the traceback.
+
+
 def test_a_study_says_which_step_it_is_in_and_spares_a_log_file(folder_of, bars, tmp_path):
     (tmp_path / "s.toml").write_text(
         f'models = ["{folder_of("llama")}"]\n'

@@ -30,10 +30,6 @@ FEATURES = {
     "generation": ["generation"],
     "fast = plain": ["fast"],
 }
-NOT_HOOKED = (
-    *("gemma2", "gemma3_text", "olmo2", "qwen3_moe", "qwen3_5_text", "deepseek_v2", "falcon"),
-    *("phi", "gpt_neo", "granite", "gemma3"),
-)
 REFUSED = {  # (architecture, model class or None for both, feature): words of the error.
     ("gpt_neox", None, "mid lens"): "side by side",
     ("gptj", None, "mid lens"): "side by side",
@@ -268,9 +264,9 @@ def check_fast(model, hf, examples):
 )
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_cell(architecture, backend, feature, case, load, folder_of, examples, tokens, monkeypatch):
-    if "bridge" not in BACKENDS and architecture in (*NOT_HOOKED, "gpt_oss"):
+    if "bridge" not in BACKENDS and architecture in (*tiny.NOT_HOOKED, "gpt_oss"):
         pytest.skip("the table does not claim it for TransformerLens 2")
-    if backend == "hooked" and architecture in NOT_HOOKED:
+    if backend == "hooked" and architecture in tiny.NOT_HOOKED:
         with pytest.raises(ValueError, match="backend='bridge'"):
             load(architecture, backend)
         return
@@ -308,7 +304,7 @@ def test_cell(architecture, backend, feature, case, load, folder_of, examples, t
 def support_table():
     lines = ["| | " + " | ".join(FEATURES) + " |", "|---" * (len(FEATURES) + 1) + "|"]
     for architecture, name in NAMES.items():
-        classes = {"B": "bridge"} | ({} if architecture in NOT_HOOKED else {"H": "hooked"})
+        classes = {"B": "bridge"} | ({} if architecture in tiny.NOT_HOOKED else {"H": "hooked"})
         cells = [
             " ".join(k for k, own in classes.items() if not refusal(architecture, own, feature))
             or "refused"

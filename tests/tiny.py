@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -122,6 +123,10 @@ ARCHITECTURES = {
     ),
 }
 # An attention-only model of TransformerLens's own, as teachers build them.
+NOT_HOOKED = (
+    *("gemma2", "gemma3_text", "olmo2", "qwen3_moe", "qwen3_5_text", "deepseek_v2", "falcon"),
+    *("phi", "gpt_neo", "granite", "gemma3"),
+)
 TOY = dict(
     n_layers=2,
     n_heads=HEADS,
@@ -133,6 +138,11 @@ TOY = dict(
     normalization_type="LN",
     initializer_range=0.3,
 )
+
+
+def require_support(architecture, backend):
+    if backend == "hooked" and architecture in NOT_HOOKED:
+        pytest.skip("HookedTransformer cannot load it; test_conformance checks the refusal")
 
 
 def tokenizer():

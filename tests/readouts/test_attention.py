@@ -23,6 +23,7 @@ def patterns(hf, ids):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "mistral", "gpt_neox", "opt", "gemma2"])
 @pytest.mark.parametrize("queries", ["last", [-2, -1]])
 def test_attention_equals_hugging_faces(load, folder_of, backend, architecture, queries, examples):
+    tiny.require_support(architecture, backend)
     model, hf = load(architecture, backend), tiny.plain(folder_of(architecture))
     edits = {"blocked": lp.knockout("subject", layers=[1])}
     result = lp.attention(model, examples, None, edits, queries=queries, bos=True)

@@ -119,6 +119,7 @@ def test_the_screen_refuses_a_function_without_a_slope(model):
 def test_a_logit_difference_unembeds_only_its_own_tokens(
     load, folder_of, backend, architecture, monkeypatch
 ):
+    tiny.require_support(architecture, backend)
     model, hf = load(architecture, backend), tiny.plain(folder_of(architecture))
     task = lp.load_task(pairs(), space=True)  # Or else a few examples would try the other joining.
     sweep = partial(lp.sweep_heads, model, task, bos=False)

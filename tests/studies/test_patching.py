@@ -173,6 +173,7 @@ def test_swapping_keeps_the_answers_and_the_spans_tokens(model):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_neox", "gemma2"])
 @pytest.mark.parametrize("to", ["zero", "mean"])
 def test_ablating_an_mlp_equals_a_hook_on_hugging_face(load, folder_of, backend, architecture, to):
+    tiny.require_support(architecture, backend)
     model, hf = load(architecture, backend), tiny.plain(folder_of(architecture))
     prompt, reference = "The capital of Peru is", ["John went to", "Mary is"]
     block, outputs = blocks_of(hf)[2], []

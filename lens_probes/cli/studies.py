@@ -43,6 +43,14 @@ def compare(
     ] = 4,
     prune: o.Prune = None,
     pruning: Pruning,
+    calibration_draws: Annotated[
+        int,
+        Option(
+            min=1,
+            max=MAX_RANDOM_DRAWS,
+            help="Repeat each pruning on this many draws of calibration windows.",
+        ),
+    ] = 1,
 ) -> Results:
     """Ablated heads against Wanda and SparseGPT. The options for reading data concern --prompts."""
     from lens_probes.studies.comparison import STANDARD_TASKS
@@ -62,7 +70,7 @@ def compare(
     }
     tasks = Reading(seed=reading.seed).tasks(task or STANDARD_TASKS, limit)
     series = {name: job.heads(text) for name, text in head_lists.items()}
-    pruned = job.pruned(prune or ["wanda", "sparsegpt"], pruning)
+    methods = prune or ["wanda", "sparsegpt"]
     settings: dict[str, Any] = {
         "max_heads": max_heads,
         "mean": mean,
@@ -70,9 +78,15 @@ def compare(
         "screen": screen,
         "random_draws": random_draws,
     } | job.options
-    result = lp.compare(
-        job.model, tasks, heads=series, prompts=prompt_sets, pruning=pruned, **settings
-    )
+    if calibration_draws == 1:
+        settings["pruning"] = job.pruned(methods, pruning)
+    else:  # A finished pruning cannot be drawn again, so the study gets the methods' names.
+        settings |= {
+            "pruning": values.comma_separated(*methods),
+            "sparsity": values.sparsity(pruning.sparsity),
+            "calibration_draws": calibration_draws,
+        } | job.calibration(pruning)
+    result = lp.compare(job.model, tasks, heads=series, prompts=prompt_sets, **settings)
     return {"Ablation against pruning": result}
 
 

@@ -155,6 +155,16 @@ def test_a_list_longer_than_any_path_is_still_a_list(run, tmp_path):
     assert lp.load_result("b").tables["heads"]["head"].tolist() == [0, 1, 2, 3, 4] * 4
 
 
+def test_the_first_calibration_draw_is_the_run_without_draws(run, folder_of):
+    Path("long.txt").write_text(tiny.TEXT * 5)
+    line = f"compare {folder_of('llama')} -t capitals --limit 4 --heads 0.1 --random-draws 0 "
+    line += "--prune wanda --calibration long.txt --samples 2 --length 8"
+    assert run(f"{line} --out one")[0] == run(f"{line} --calibration-draws 3 --out three")[0] == 0
+    one, three = lp.load_result("one"), lp.load_result("three")
+    assert three.rows.equals(one.rows)
+    assert set(three.tables["draws"]["draw"]) == {0, 1, 2} and "draws" not in one.tables
+
+
 def test_a_files_name_can_hold_a_comma(run, folder_of):
     Path("a,b.csv").write_text("prompt,answer\nPeru has,Lima\n")
     assert run(f"lens {folder_of('llama')} --task a,b.csv")[0] == 0

@@ -38,6 +38,7 @@ CHATTING = {
     "": None,
 }
 PRUNING = "--sparsity 2:4 --calibration own.txt --samples 3 --length 8"
+DRAWS = "--calibration-draws 3"
 ABLATION = "--ablation mean --site q --reference ioi_abc"
 LOADING = "--backend hooked --device cpu --dtype float16"
 SCALING = "--out here --cache kept --workers 2 --scheduler nowhere"
@@ -122,6 +123,8 @@ def test_the_lines_here_use_every_option():
         words = {*LINES[name].split(), "--dry-run"}  # That one is tested with the estimate.
         if name == "heads":  # The steps of a circuit study really run, in test_commands.py.
             words.update(CIRCUIT.split())
+        if name == "compare":
+            words.update(DRAWS.split())
         if name in (*ANALYSES, "preview"):
             words.update(READING.split(), " ".join(CHATTING).split())
         options = [
@@ -217,6 +220,14 @@ def test_compare(calls):
     assert [task.name for task in call["tasks"]] == STANDARD
     assert [*call["heads"], *call["prompts"]] == ["heads", "own"]
     assert list(call["pruning"]) == ["wanda", "sparsegpt"]
+
+
+def test_compare_over_calibration_draws(calls):
+    made = calls("compare", f"{LINES['compare']} {DRAWS}")
+    (call,) = made["compare"]
+    holds(call, calibration_draws=3, pruning=["wanda"], sparsity="2:4")
+    holds(call, calibration="own.txt", samples=3, length=8)
+    assert not made["prune"]
 
 
 def test_removal(calls):
